@@ -1,0 +1,113 @@
+"""Exact multi-task Gaussian processes in GPyTorch, tuned by L-BFGS on the evidence, in float64.
+
+Inputs and outputs are standardised inside, and each task has its own noise.
+"""
+
+import gpytorch
+import numpy as np
+import torch
+from gpytorch import distributions, kernels, likelihoods, means
+
+from experiments.peers._arrays import Scaler
+
+
+class _SharedInputs(gpytorch.models.ExactGP):
+    def __init__(self, X: torch.Tensor, Y: torch.Tensor, rank: int) -> None:
+        n_features, n_tasks = X.shape[1], Y.shape[1]
+        super().__init__(X, Y, likelihoods.MultitaskGaussianLikelihood(n_tasks, has_global_noise=False))
+        self.mean = means.MultitaskMean(means.ConstantMean(), n_tasks)
+        rbf = kernels.RBFKernel(ard_num_dims=n_features)
+        # At the default of 0.69, points in many dimensions are unrelated and the gradient vanishes.
+        rbf.lengthscale = n_features**0.5
+        self.kernel = kernels.MultitaskKernel(rbf, n_tasks, rank=rank)
+
+    def forward(self, X: torch.Tensor) -> distributions.MultitaskMultivariateNormal:
+        return distributions.MultitaskMultivariateNormal(self.mean(X), self.kernel(X))
+
+
+class _Coregionalized(gpytorch.models.ExactGP):
+    """Its inputs have the task's index as their last column."""
+
+    def __init__(self, X: torch.Tensor, y: torch.Tensor, n_tasks: int, n_terms: int, rank: int) -> None:
+        d = X.shape[1] - 1
+        super().__init__(X, y, likelihoods.HadamardGaussianLikelihood(n_tasks, task_feature_index=d))
+        terms = []
+        for term in range(n_terms):
+            rbf = kernels.RBFKernel(ard_num_dims=d, active_dims=tuple(range(d)))
+            # Terms that start alike tend to stay alike.
+            rbf.lengthscale = 0.1 * 5.0**term
+            terms.append(rbf * kernels.IndexKernel(n_tasks, rank=rank, active_dims=(d,)))
+        self.kernel = kernels.AdditiveKernel(*terms)
+
+    def forward(self, X: torch.Tensor) -> distributions.MultivariateNormal:
+        return distributions.MultivariateNormal(X.new_zeros(len(X)), self.kernel(X))
+
+
+def fit_predict_shared_inputs(
+    X: np.ndarray,
+    Y: np.ndarray,
+    X_new: np.ndarray,
+    *,
+    rank: int | None = None,
+    steps: int = 60,
+    seed: int = 0,
+) -> np.ndarray:
+    """(n_new, T) means under one RBF, with a length scale a feature, times a task matrix. For SARCOS.
+
+    Y must be complete, so that the Kronecker structure applies. The task matrix is a diagonal plus a part of
+    rank `rank`, which is full by default.
+    """
+    inputs, outputs = Scaler.of(X), Scaler.of(Y)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = _SharedInputs(
+            torch.tensor(inputs.apply(X)), torch.tensor(outputs.apply(Y)), rank or Y.shape[1]
+        )
+    return outputs.undo(_tune_and_predict(model, inputs.apply(X_new), steps))
+
+
+def fit_predict_coregionalized(
+    X: np.ndarray,
+    Y: np.ndarray,
+    X_new: np.ndarray,
+    *,
+    n_terms: int = 1,
+    rank: int = 2,
+    steps: int = 60,
+    seed: int = 0,
+) -> np.ndarray:
+    """(n_new, T) means under a sum of `n_terms` RBFs, each times its own task matrix. For Jura.
+
+    NaN in Y means not observed. One term is the intrinsic coregionalisation model.
+    """
+    inputs, outputs, n_tasks = Scaler.of(X), Scaler.of(Y), Y.shape[1]
+    row, task = np.nonzero(~np.isnan(Y))
+    train = np.column_stack([inputs.apply(X)[row], task])
+    new_row, new_task = np.divmod(np.arange(len(X_new) * n_tasks), n_tasks)
+    new = np.column_stack([inputs.apply(X_new)[new_row], new_task])
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        y = torch.tensor(outputs.apply(Y)[row, task])
+        model = _Coregionalized(torch.tensor(train), y, n_tasks, n_terms, rank)
+    return outputs.undo(_tune_and_predict(model, new, steps).reshape(-1, n_tasks))
+
+
+def _tune_and_predict(model: gpytorch.models.ExactGP, X_new: np.ndarray, steps: int) -> np.ndarray:
+    model.double().train()
+    evidence = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    optimizer = torch.optim.LBFGS(
+        model.parameters(), max_iter=steps, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> torch.Tensor:
+        optimizer.zero_grad()
+        value = -evidence(model(*model.train_inputs), model.train_targets, model.train_inputs)
+        value.backward()
+        return value
+
+    # A line search needs exact values, where GPyTorch would use stochastic estimates above 800 rows.
+    with gpytorch.settings.max_cholesky_size(10**6):
+        optimizer.step(loss)
+        model.eval()
+        with torch.no_grad(), gpytorch.settings.skip_posterior_variances(), gpytorch.settings.debug(False):
+            return model(torch.tensor(X_new)).mean.numpy()
