@@ -48,13 +48,13 @@ def test_curds_and_whey_beats_ridge_on_low_rank_outputs():
     X = rng.normal(size=(600, 15))
     signal = np.outer(X @ rng.normal(size=15) / 4, rng.normal(size=8)) + 3
     Y = signal[:100] + rng.normal(size=(100, 8))
-    ridge, shrunk = (
-        np.mean((method(X[:100], Y, X[100:]) - signal[100:]) ** 2)
-        for method in (multivariate.ridge, multivariate.curds_and_whey)
-    )
-    assert shrunk < 0.7 * ridge
-
     design = np.insert(X, 0, 1.0, axis=1)
     least_squares = design[100:] @ np.linalg.lstsq(design[:100], Y)[0]
     assert_allclose(multivariate.ridge(X[:100], Y, X[100:], lams=np.zeros(1)), least_squares)
-    assert ridge < np.mean((least_squares - signal[100:]) ** 2)
+
+    def error(prediction):  # in each output's own units, which is what λ is tuned for
+        return np.mean((prediction - signal[100:]) ** 2 / Y.var(axis=0))
+
+    ridge = error(multivariate.ridge(X[:100], Y, X[100:]))
+    assert ridge < error(least_squares)
+    assert error(multivariate.curds_and_whey(X[:100], Y, X[100:])) < 0.7 * ridge
