@@ -60,9 +60,7 @@ def fit_predict_shared_inputs(
     inputs, outputs = Scaler.of(X), Scaler.of(Y)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        model = _SharedInputs(
-            torch.tensor(inputs.apply(X)), torch.tensor(outputs.apply(Y)), rank or Y.shape[1]
-        )
+        model = _SharedInputs(torch.tensor(inputs.apply(X)), torch.tensor(outputs.apply(Y)), rank or Y.shape[1])
     return outputs.undo(_tune_and_predict(model, inputs.apply(X_new), steps))
 
 

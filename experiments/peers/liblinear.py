@@ -39,9 +39,7 @@ def fit_regression(
     max_iter: int = 1000,
 ) -> LinearFit:
     """The ε-insensitive loss. `tol` and `max_iter` default to scikit-learn's values."""
-    svm = LinearSVR(
-        epsilon=epsilon, C=C, fit_intercept=False, dual=True, tol=tol, max_iter=max_iter, random_state=0
-    )
+    svm = LinearSVR(epsilon=epsilon, C=C, fit_intercept=False, dual=True, tol=tol, max_iter=max_iter, random_state=0)
     return _fit(svm, X, y, task, mu)
 
 
@@ -56,9 +54,7 @@ def fit_classification(
     max_iter: int = 100_000,
 ) -> LinearFit:
     """The hinge loss. A tighter `tol` costs LIBLINEAR many passes for little change in the objective."""
-    svm = LinearSVC(
-        loss="hinge", C=C, fit_intercept=False, dual=True, tol=tol, max_iter=max_iter, random_state=0
-    )
+    svm = LinearSVC(loss="hinge", C=C, fit_intercept=False, dual=True, tol=tol, max_iter=max_iter, random_state=0)
     return _fit(svm, X, y, task, mu)
 
 

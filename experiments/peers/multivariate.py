@@ -15,9 +15,7 @@ def ridge(X: np.ndarray, Y: np.ndarray, X_new: np.ndarray, *, lams: np.ndarray =
     return _tune_and_predict(_ridge_weights, X, Y, X_new, lams)
 
 
-def curds_and_whey(
-    X: np.ndarray, Y: np.ndarray, X_new: np.ndarray, *, lams: np.ndarray = _LAMS
-) -> np.ndarray:
+def curds_and_whey(X: np.ndarray, Y: np.ndarray, X_new: np.ndarray, *, lams: np.ndarray = _LAMS) -> np.ndarray:
     """(n_new, T) predictions of Breiman and Friedman's (1997) method, on top of ridge.
 
     It shrinks the predictions along each canonical direction of the outputs by the generalised

@@ -1,0 +1,88 @@
+"""Turning what users hold into checked numeric arrays."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mtkernels._pytree import Array, is_concrete
+from mtkernels.labels import Labels, encode, is_missing, show
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy for concrete values, which keeps float64 whatever JAX's flag says."""
+    return np if is_concrete(arrays) else jnp
+
+
+def as_floats(values: Any, name: str) -> Array:
+    """A float32 or float64 copy, with NaN wherever a value is missing."""
+    if not is_concrete(values):
+        values = jnp.asarray(values)
+        return values.astype(jnp.promote_types(values.dtype, np.float32))
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "USMc":
+            raise ValueError(f"its dtype is {array.dtype}")
+        if array.dtype == object:
+            array = np.where(np.vectorize(is_missing, otypes=[bool])(array), np.nan, array)
+        single = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
+        array = np.array(array, np.float32 if single else np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from error
+    if np.ma.isMaskedArray(values):
+        array[np.ma.getmaskarray(values)] = np.nan
+    return array
+
+
+def as_inputs(X: Any, ndim: int = 2) -> Array:
+    """Finite inputs with features on the last axis; a vector is one feature."""
+    X = as_floats(X, "X")
+    if X.ndim == ndim - 1:
+        X = X[..., None]
+    if X.ndim != ndim or X.shape[-1] == 0:
+        axes = "(rows, features)" if ndim == 2 else "(questions, options, features)"
+        raise ValueError(f"X must have shape {axes}; got {X.shape}")
+    if is_concrete(X) and not np.isfinite(X).all():
+        where = np.argwhere(~np.isfinite(X))[0]
+        raise ValueError(
+            f"X has NaN or infinite values, first in row {where[0]}, column {where[-1]}; fill or drop them"
+        )
+    return X
+
+
+def as_targets(y: Any, name: str) -> tuple[Array, Labels | None]:
+    """Numeric targets, NaN where not observed. Text becomes positions among the classes returned."""
+    if is_concrete(y):
+        array = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
+        if array.dtype.kind in "US" or (array.dtype == object and any(isinstance(v, str) for v in array.flat)):
+            observed = ~np.vectorize(is_missing, otypes=[bool])(array)
+            classes, codes = encode(array[observed], name)
+            positions = np.full(array.shape, np.nan, np.float32)
+            positions[observed] = codes
+            return positions, classes
+    y = as_floats(y, name)
+    if is_concrete(y) and np.isinf(y).any():
+        raise ValueError(f"{name} has infinite values; mark what was not observed with NaN")
+    return y, None
+
+
+def as_weights(weight: Any) -> Array:
+    weight = as_floats(weight, "weight")
+    if is_concrete(weight) and not (np.isfinite(weight) & (weight >= 0)).all():
+        raise ValueError("weight must be finite and not negative")
+    return weight
+
+
+def column_names(table: Any) -> Labels | None:
+    """The columns of a data frame; None for an array."""
+    return Labels(table.columns) if hasattr(table, "columns") else None
+
+
+def in_column_order(X: Any, columns: Labels | None) -> Any:
+    """A data frame with its columns as they were at training time; an array as it is."""
+    given = column_names(X)
+    if columns is None or given is None or given == columns:
+        return X
+    if differing := sorted(set(given.values) ^ set(columns.values), key=str):
+        raise ValueError(f"X must have the columns it had in training; these differ: {show(differing)}")
+    return X[list(columns.values)]

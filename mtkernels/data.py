@@ -1,0 +1,233 @@
+"""Observations of several tasks: a row each, on shared inputs, or as choices among options."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from mtkernels import _rules
+from mtkernels._inputs import as_floats, as_inputs, as_targets, as_weights, column_names, namespace
+from mtkernels._pytree import Array, Condition, Node, is_concrete, static
+from mtkernels.labels import Labels, encode
+from mtkernels.tiles import Tiles
+
+
+class Names(Node):
+    """What users call things. Solvers never see it, so new labels do not recompile."""
+
+    tasks: Labels = static()
+    columns: Labels | None = static(default=None)
+    classes: Labels | None = static(default=None)
+
+
+class Data(Node):
+    """A data set, built by `from_long`, `from_wide` or `from_choices`.
+
+    | layout | `X` | `y` | `weight` | `task` |
+    |---|---|---|---|---|
+    | long | (n, d) | (n,) | (n,) | (n,) positions in `tasks` |
+    | wide | (n, d) | (n, T) | (n, T) | None |
+    | choice | (n, options, d) | (n, options), one-hot | (n,) | (n,) |
+
+    An entry that was not observed has weight 0 and `y` 0.
+    """
+
+    X: Array
+    y: Array
+    weight: Array
+    task: Array | None
+    tiles: Tiles | None
+    names: Names
+    # Wide data whose weights are known to be equal across each row.
+    complete: bool = static(default=False)
+
+    @staticmethod
+    def from_long(X: Any, y: Any, task: Any, weight: Any = None) -> Data:
+        """One row per observation.
+
+        Args:
+            X: inputs, (n, d).
+            y: targets, (n,): numbers, or two class labels of any kind. NaN is not observed.
+            task: each row's task, as labels of any sortable kind.
+            weight: a weight per row (default 1), or "per_task" for 1/n_t, so that tasks count equally.
+        """
+        inputs, (y, classes) = as_inputs(X), as_targets(y, "y")
+        if y.ndim == 2 and y.shape[1] == 1:
+            y = y[:, 0]
+        if y.ndim != 1:
+            raise ValueError(
+                f"y must have one value a row; got shape {y.shape}. For several outputs use Data.from_wide"
+            )
+        labels, codes = encode(task, "task")
+        _check_rows(inputs, y=y, task=codes)
+        return _assemble(inputs, y, weight, codes, Names(labels, column_names(X), classes))
+
+    @staticmethod
+    def from_wide(X: Any, Y: Any, weight: Any = None, *, tasks: Any = None) -> Data:
+        """Shared inputs, and a column of `Y` per task.
+
+        Args:
+            X: inputs, (n, d).
+            Y: targets, (n, T). NaN is not observed.
+            weight: (n,), (n, T), or "per_task" for 1/n_t. The default is 1.
+            tasks: a label per column; by default a data frame's column names, or 0 to T − 1.
+        """
+        inputs, (y, classes) = as_inputs(X), as_targets(Y, "Y")
+        if y.ndim == 1:
+            y = y[:, None]
+        if y.ndim != 2 or y.shape[1] == 0:
+            raise ValueError(f"Y must have shape (rows, tasks); got {y.shape}")
+        _check_rows(inputs, Y=y)
+        columns = getattr(Y, "columns", range(y.shape[1])) if tasks is None else tasks
+        labels, codes = encode(columns, "tasks")
+        if not len(labels) == len(codes) == y.shape[1]:
+            raise ValueError(f"tasks must be {y.shape[1]} distinct labels, one for each column of Y; got {labels!r}")
+        names = Names(Labels(labels.values[code] for code in codes), column_names(X), classes)
+        return _assemble(inputs, y, weight, None, names)
+
+    @staticmethod
+    def from_choices(X: Any, choice: Any, task: Any, weight: Any = None) -> Data:
+        """One pick among each question's options, for `losses.Choice`.
+
+        Args:
+            X: the options' features, (questions, options, d).
+            choice: the position of the option picked, from 0. NaN is a question not answered.
+            task: who answered each question.
+            weight: a weight per question, or "per_task".
+        """
+        X, choice = as_inputs(X, ndim=3), as_floats(choice, "choice").reshape(-1)
+        labels, codes = encode(task, "task")
+        _check_rows(X, choice=choice, task=codes)
+        options = np.arange(X.shape[1])
+        if is_concrete(choice) and not (np.isin(choice, options) | np.isnan(choice)).all():
+            raise ValueError(f"choice must be the position of an option, from 0 to {options[-1]}")
+        data = _assemble(X, choice.astype(X.dtype), weight, codes, Names(labels))
+        return data.replace(y=(data.y[:, None] == options).astype(data.y.dtype))
+
+    def pairwise(self) -> Data:
+        """Choices as long data for a classifier: winner − loser labelled +1, and its negative −1."""
+        if self.layout != "choice":
+            raise ValueError("pairwise() needs data built by Data.from_choices")
+        xp, (n, options, d) = namespace(self), self.X.shape
+        order = (xp.argmax(self.y, axis=1)[:, None] + np.arange(options)) % options
+        ordered = xp.take_along_axis(self.X, order[:, :, None], axis=1)
+        differences = ordered[:, :1] - ordered[:, 1:]
+        X = xp.concatenate([differences, -differences], axis=1).reshape(-1, d)
+        y = np.tile(np.repeat(np.array([1, -1], X.dtype), options - 1), n)
+        rows = 2 * (options - 1)
+        return _assemble(X, y, xp.repeat(self.weight, rows), np.repeat(np.asarray(self.task), rows), self.names)
+
+    def with_weight(self, weight: Any) -> Data:
+        """The same data with each weight multiplied by `weight`; 0 holds an entry out."""
+        factor = _shaped_weight(weight, self.weight.shape)
+        changed = (self.weight * factor).astype(self.weight.dtype)
+        return self.replace(weight=changed, complete=self.complete and _equal_across_tasks(factor))
+
+    @property
+    def layout(self) -> str:
+        """One of "long", "wide" and "choice"."""
+        return "wide" if self.task is None else "choice" if self.X.ndim == 3 else "long"
+
+    @property
+    def tasks(self) -> np.ndarray:
+        """The labels, in the order of A's rows: sorted for long data, by column for wide."""
+        return self.names.tasks.array
+
+    @property
+    def n_tasks(self) -> int:
+        return self.y.shape[1] if self.tiles is None else self.tiles.n_tasks
+
+    @property
+    def inputs(self) -> Array:
+        """The inputs as one matrix; the options of a question follow each other."""
+        return self.X.reshape(-1, self.X.shape[-1])
+
+    @property
+    def entry_weight(self) -> Array:
+        """The weights in the shape of `y`: a question's weight stands at each of its options."""
+        if self.layout != "choice":
+            return self.weight
+        return namespace(self.weight).broadcast_to(self.weight[:, None], self.y.shape)
+
+    def index(self, labels: Any) -> np.ndarray:
+        """The labels' positions in `tasks`, for `predict(index=...)` in traced code."""
+        return self.names.tasks.index(labels)
+
+    def unnamed(self) -> Data:
+        """The numbers alone, to pass to compiled code."""
+        return self.replace(names=None)
+
+    def conditions(self) -> Iterator[Condition]:
+        yield _rules.finite(self.X)[0] & _rules.finite(self.y)[0], "X and y must be finite"
+        yield _rules.non_negative(self.weight)[0], "weight must be finite and not negative"
+
+    def __repr__(self) -> str:
+        return f"Data({self.layout}, {self.X.shape[0]} rows, {self.X.shape[-1]} features, {self.n_tasks} tasks)"
+
+
+def _check_rows(X: Array, **others: Array) -> None:
+    if X.shape[0] == 0:
+        raise ValueError("X has no rows")
+    for name, values in others.items():
+        if len(values) != X.shape[0]:
+            raise ValueError(f"{name} has {len(values)} rows but X has {X.shape[0]}")
+
+
+def _shaped_weight(weight: Any, shape: tuple[int, ...]) -> Array:
+    """Weights that broadcast to `shape`, never along rows by accident."""
+    weight = as_weights(weight)
+    if weight.shape in (shape[:1], (shape[0], 1)):
+        return weight.reshape(shape[0], *[1] * (len(shape) - 1))
+    if weight.shape not in (shape, ()):
+        expected = " or ".join(map(str, sorted({shape[:1], shape})))
+        raise ValueError(f"weight must have shape {expected}; got {weight.shape}")
+    return weight
+
+
+def _equal_across_tasks(weight: Array) -> bool:
+    if weight.ndim < 2 or weight.shape[1] == 1:
+        return True
+    return is_concrete(weight) and bool((weight == weight[:, :1]).all())
+
+
+def _assemble(X: Array, y: Array, weight: Any, task: np.ndarray | None, names: Names) -> Data:
+    xp = namespace(y, weight)
+    observed = ~namespace(y).isnan(y)
+    if not isinstance(weight, str):
+        weight = _shaped_weight(1.0 if weight is None else weight, y.shape)
+        complete = _equal_across_tasks(weight) and _equal_across_tasks(observed)
+    elif weight == "per_task":
+        weight = 1 / xp.maximum(_observed_in_task(observed, task), 1)
+        complete = _equal_across_tasks(observed)
+    else:
+        raise ValueError(f'weight must be numbers or "per_task"; got {weight!r}')
+    weight = xp.where(observed, weight, 0)
+    if is_concrete(weight) and not weight.any():
+        raise ValueError("nothing is observed: every y is missing or has weight 0")
+    y = namespace(y).where(observed, y, 0)
+    # Whole-number targets, such as classes, fit either precision, so the inputs decide.
+    whole = is_concrete(y) and bool((y == y.astype(np.float32).round()).all())
+    dtype = X.dtype if whole else np.promote_types(X.dtype, y.dtype)
+    X, y, weight = (_frozen(array, dtype) for array in (X, y, weight))
+    if task is None:
+        return Data(X, y, weight, None, None, names, complete)
+    return Data(X, y, weight, task, Tiles.pack(task, len(names.tasks)), names)
+
+
+def _observed_in_task(observed: Array, task: np.ndarray | None) -> Array:
+    if task is None:
+        return observed.sum(axis=0)
+    if is_concrete(observed):
+        return np.bincount(task, weights=observed)[task]
+    return jax.ops.segment_sum(observed * 1.0, task, int(task.max()) + 1)[task]
+
+
+def _frozen(array: Array, dtype: Any) -> Array:
+    if not is_concrete(array):
+        return array.astype(jax.dtypes.canonicalize_dtype(dtype))
+    array = np.asarray(array, dtype)
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,208 @@
+"""`fit`: checking a model against its data, solving, and reporting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtkernels._precision import cast, precise
+from mtkernels._pytree import Array, Node, all_conditions_hold, choose, is_concrete
+from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels.data import Data
+from mtkernels.fitting.derivatives import solve
+from mtkernels.fitting.predict import at_data
+from mtkernels.fitting.result import Fit, FittedTerm
+from mtkernels.fitting.targets import for_loss
+from mtkernels.gram import Gram, build_gram
+from mtkernels.model import Model
+from mtkernels.solvers.default import default_solver
+from mtkernels.solvers.driver import Solver, Stop
+from mtkernels.solvers.problem import Iterate, Problem
+
+
+@precise
+def fit(
+    model: Model,
+    data: Data,
+    *,
+    tol: Any = None,
+    solver: Solver | None = None,
+    max_steps: Any = None,
+    init: Fit | None = None,
+    history: bool = False,
+) -> Fit:
+    """Fit the model to the data. It is a pure function, and works under `jit`, `vmap` and `grad`.
+
+    Args:
+        tol: the relative duality gap to reach: by default 1e-6, or 1e-3 in float32. The squared
+            loss with a given A is solved to rounding whatever this is.
+        solver: one of `solvers`. By default, the fastest certified method.
+        max_steps: the most iterations; each solver has its own default.
+        init: an earlier fit to start from.
+        history: keep the objective and gap at each check, as `fit.history`.
+
+    A fit that stops short warns, or under tracing has `converged=False`.
+    """
+    model = checked(model, data)
+    job = Job.of(model, data, tol=tol, solver=solver, max_steps=max_steps, history=history)
+    result = job.run(model, None if init is None else job.start_from(model, init))
+    if is_concrete(result):
+        warn_unless_converged(result, job.stop)
+        if result.history is not None:
+            checks = int(np.sum(~np.isnan(result.history.steps)))
+            result = result.replace(history=jax.tree.map(lambda column: column[:checks], result.history))
+    return result
+
+
+def checked(model: Model, data: Data) -> Model:
+    """The model in the data's precision, once it is known to suit the data's tasks."""
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a Model, such as `Model(kernel * structure)`; got {type(model).__name__}")
+    if not isinstance(data, Data):
+        raise TypeError(f"data must be built by Data.from_long, from_wide or from_choices; got {type(data).__name__}")
+    for penalty in model.penalties:
+        if penalty is not None:
+            penalty.check(data.n_tasks)
+    return cast(model, data.y.dtype)
+
+
+class Job(Node):
+    """The work that fits share when their models have the same form and the same kernels."""
+
+    data: Data
+    class_values: Array | None
+    gram: Gram
+    blank: Iterate
+    solver: Solver
+    stop: Stop
+
+    @staticmethod
+    def of(
+        model: Model,
+        data: Data,
+        *,
+        tol: Any = None,
+        solver: Solver | None = None,
+        max_steps: Any = None,
+        history: bool = False,
+    ) -> Job:
+        """For a model that has been through `checked`."""
+        if solver is not None and not isinstance(solver, Solver):
+            raise TypeError(f"solver must be an instance such as `solvers.BlockCoordinate()`; got {solver!r}")
+        solver = cast(solver or default_solver(model), data.y.dtype)
+        solver.check(model)
+        for kernel in model.kernels:
+            kernel.check(data.inputs)
+        data, class_values = for_loss(data, model.loss)
+        stop = _stop(solver, model.lam.dtype, tol, max_steps, history)
+        gram, blank = _prepare(model, data.unnamed(), solver)
+        return Job(data, class_values, gram, blank, solver, stop)
+
+    def run(self, model: Model, start: Iterate | None = None) -> Fit:
+        """Fit a model that differs from the job's at most in its structures, loss and λ."""
+        result = _run(
+            model, self.data.inputs, self.gram, self.solver, self.blank if start is None else start, self.stop
+        )
+        inputs = None if all(term.explicit for term in result.terms) else self.data.inputs
+        return result.replace(model=model, inputs=inputs, names=self.data.names, class_values=self.class_values)
+
+    def accepts(self, start: Iterate | None) -> bool:
+        def form(tree: Any) -> tuple:
+            leaves, structure = jax.tree.flatten(tree)
+            return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
+
+        return form(start) == form(self.blank)
+
+    def start_from(self, model: Model, init: Fit) -> Iterate:
+        if not isinstance(init, Fit) or init.shape:
+            raise ValueError("init must be one earlier fit; pick one from a grid as `fits[i]`")
+        if init.names.tasks != self.data.names.tasks or init.n_columns != self.data.X.shape[-1]:
+            raise ValueError("init must be a fit to the same tasks and the same columns")
+        if init.state is not None and self.accepts(init.state):
+            return init.state
+        return _start_from_predictions(model, self.data.unnamed(), self.gram, self.blank, init.unnamed())
+
+
+def _stop(solver: Solver, dtype: np.dtype, tol: Any, max_steps: Any, history: bool) -> Stop:
+    tol = (1e-6 if dtype == np.float64 else 1e-3) if tol is None else tol
+    max_steps = solver.default_steps if max_steps is None else max_steps
+    if is_concrete(tol) and not (np.ndim(tol) == 0 and tol >= 0):
+        raise ValueError(f"tol must be a number, and not negative; got {tol}")
+    if is_concrete(max_steps) and not (np.ndim(max_steps) == 0 and 1 <= max_steps < 2**31):
+        raise ValueError(f"max_steps must be a whole number from 1; got {max_steps}")
+    length = -(-int(max_steps) // solver.steps_per_check) if history else 0
+    return Stop(cast(tol, dtype), cast(max_steps, np.int32), length)
+
+
+@jax.jit
+def _prepare(model: Model, data: Data, solver: Solver) -> tuple[Gram, Iterate]:
+    gram = build_gram(model, data, learned_is_dense=solver.learned_is_dense)
+    # Bad traced data must not pass for converged, even in a row that happens not to matter.
+    gram = gram.replace(y=jnp.where(all_conditions_hold(data), gram.y, jnp.nan))
+    return gram, solver.blank(Problem.of(model, gram))
+
+
+@jax.jit
+def _run(model: Model, inputs: Array, gram: Gram, solver: Solver, start: Iterate, stop: Stop) -> Fit:
+    problem = Problem.of(model, gram.with_tasks(model.given(gram.tasks[0].n_tasks)))
+    # Where zero is optimal no relative gap closes from elsewhere, and a failed fit is no start.
+    finite = jnp.all(jnp.array([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(start)]))
+    start = choose(finite & (problem.data_term(jnp.zeros_like(gram.y)) > 0), start, solver.blank(problem))
+    progress = solve(solver, problem, start, stop)
+
+    valid = all_conditions_hold((model, solver)) & jnp.isfinite(progress.certificate.objective)
+    terms = tuple(_fitted_term(model, inputs, problem.gram, progress.best, q) for q in range(len(model.terms)))
+    stationarity = jnp.where(progress.convex, jnp.nan, progress.stationarity)
+    terms, objective, gap, stationarity = jax.tree.map(
+        lambda leaf: jnp.where(valid, leaf, jnp.nan),
+        (terms, progress.certificate.objective, progress.gap, stationarity),
+    )
+    converged = valid & (progress.error <= stop.tol)
+    # The caller fills in what need not pass through compiled code.
+    unknown: Any = None
+    return Fit(
+        unknown, terms, None, objective, gap, stationarity, converged, progress.steps,
+        None, progress.history, progress.best, unknown, inputs.shape[1],
+    )  # fmt: skip
+
+
+def _fitted_term(model: Model, inputs: Array, gram: Gram, point: Iterate, q: int) -> FittedTerm:
+    A, parts, block = gram.tasks[q], gram.parts(point.theta)[q], point.blocks.get(q)
+    functions = A.colour(parts) + (0 if block is None else block.functions), A.shared(parts)
+    coefficients, shared = jax.tree.map(gram.coefficients, functions)
+    width = model.kernels[q].n_features(inputs.shape[1])
+    explicit = gram.explicit or (width is not None and width <= max(len(inputs), 2 * inputs.shape[1] + 2))
+    if explicit and not gram.explicit:
+        features = model.kernels[q].features(inputs)
+        coefficients, shared = jax.tree.map(lambda dual: dual @ features, (coefficients, shared))
+    return FittedTerm(coefficients, shared, None if block is None else block.A, explicit)
+
+
+@jax.jit
+def _start_from_predictions(model: Model, data: Data, gram: Gram, blank: Iterate, init: Fit) -> Iterate:
+    values = gram.arrange(at_data(init, data)).astype(gram.y.dtype)
+    blocks = dict(blank.blocks)
+    for q, term in enumerate(init.terms):
+        if q in blocks and term.coefficients.shape == gram.coefficients(blocks[q].functions).shape:
+            own = term.coefficients if term.shared is None else term.coefficients - term.shared
+            blocks[q] = blocks[q].replace(functions=gram.from_coefficients(q, own.astype(values.dtype)))
+    return blank.replace(values=values, dual=model.loss.pull(gram.y, values), blocks=blocks)
+
+
+def warn_unless_converged(fits: Fit, stop: Stop) -> None:
+    failed = ~np.asarray(fits.converged)
+    if not failed.any():
+        return
+    errors = np.fmin(np.asarray(fits.gap), np.asarray(fits.stationarity))[failed]
+    subject = f"{failed.sum()} of {failed.size} fits" if fits.shape else "the fit"
+    measure = "stationarity" if np.isnan(np.asarray(fits.gap)[failed]).all() else "a gap of"
+    if np.isnan(errors).any():
+        outcome = "the numbers broke down. Scale the inputs and targets, raise lam, or use float64"
+    elif (np.asarray(fits.steps)[failed] >= stop.max_steps).any():
+        outcome = f"{measure} {errors.max():.1e} after {stop.max_steps} steps. Raise max_steps or tol, or scale X"
+    else:
+        outcome = f"progress ended at {measure} {errors.max():.1e}. Raise tol or lam, scale the inputs, or use float64"
+    warn(f"{subject} did not reach tol={stop.tol:g}: {outcome}.", ConvergenceWarning)

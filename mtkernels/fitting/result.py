@@ -1,0 +1,153 @@
+"""A fitted model, or a grid of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtkernels._precision import precise
+from mtkernels._pytree import Array, Node, brief, is_concrete, static
+from mtkernels.data import Names
+from mtkernels.model import Model
+from mtkernels.solvers.driver import History
+from mtkernels.solvers.problem import Iterate
+from mtkernels.task_matrix import LearnedMatrix
+
+
+class FittedTerm(Node):
+    """One term's functions: weights on its features if `explicit`, else on k(·, x) at the training inputs."""
+
+    coefficients: Array  # (T, m)
+    shared: Array | None  # (m,), the part that an unseen task gets
+    learned: LearnedMatrix | None
+    explicit: bool = static()
+
+
+class Fit(Node):
+    """What `fit` and `sweep` return. In a grid, every attribute has the grid's axes first.
+
+    Attributes:
+        objective: Σw·loss + λ‖f‖² + F(learned part), at the solution returned.
+        gap: (objective − optimum)/objective is at most this, rounding included. NaN if not convex.
+        stationarity: where there is no gap, the relative distance from a fixed point of the solver.
+        converged: whether the gap (or without one, stationarity) came within `tol`.
+        steps: the solver's iterations.
+        history: the objective and gap at each check, if asked for.
+    """
+
+    model: Model
+    terms: tuple[FittedTerm, ...]
+    inputs: Array | None  # stored once for a grid; None if every term keeps weights
+    objective: Array
+    gap: Array
+    stationarity: Array
+    converged: Array
+    steps: Array
+    class_values: Array | None  # the values of y taken as −1 and +1
+    history: History | None
+    state: Iterate | None  # for warm starts; grids drop it
+    names: Names
+    n_columns: int = static()
+
+    @property
+    def A(self) -> Any:
+        """The T×T task matrix, given and learned parts together; a tuple for a model of several terms."""
+        matrices = _task_matrices(self.unnamed())
+        return matrices[0] if len(matrices) == 1 else matrices
+
+    @property
+    def tasks(self) -> np.ndarray:
+        """The labels, in the order of A's rows."""
+        return self.names.tasks.array
+
+    @property
+    def n_tasks(self) -> int:
+        return self.terms[0].coefficients.shape[-2]
+
+    @property
+    def classes(self) -> np.ndarray:
+        """For a two-class loss, the label that negative predictions stand for, and then the positive one."""
+        if self.class_values is None:
+            raise ValueError(f"a fit under {self.model.loss!r} has no classes")
+        values = np.asarray(self.class_values).reshape(-1, 2)[0]
+        return values if self.names.classes is None else self.names.classes.array[values.astype(int)]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the grid; () for one fit."""
+        return self.objective.shape
+
+    def index(self, labels: Any) -> np.ndarray:
+        """The labels' positions, for `predict(index=...)`. An unseen label gets T if tasks have a shared part."""
+        shared = any(term.shared is not None for term in self.terms)
+        hint = "; to predict for a new task the structure needs a shared part, such as Common or SharedMean"
+        return self.names.tasks.index(labels, allow_unseen=shared, hint=hint)
+
+    def unnamed(self) -> Fit:
+        """The numbers that predictions need, to pass to compiled code."""
+        return self.replace(names=None, state=None, history=None)
+
+    def map_points(self, function: Callable[[Fit], Any]) -> Any:
+        """In traced code, apply `function` to each fit of the grid in turn and stack the results."""
+        if not self.shape:
+            return function(self)
+        once = self.inputs if self._inputs_stored_once else None
+        flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[len(self.shape) :]), self._per_point())
+        results = jax.lax.map(lambda fit: function(fit if once is None else fit.replace(inputs=once)), flat)
+        return jax.tree.map(lambda leaf: leaf.reshape(*self.shape, *leaf.shape[1:]), results)
+
+    @property
+    def _inputs_stored_once(self) -> bool:
+        # `jax.vmap` repeats them like everything else.
+        return self.inputs is not None and self.inputs.ndim == 2
+
+    def _per_point(self) -> Fit:
+        return self.replace(inputs=None) if self._inputs_stored_once else self
+
+    def __getitem__(self, key: Any) -> Fit:
+        if not self.shape:
+            raise TypeError("this is one fit, not a grid of fits")
+        positions = np.indices(self.shape)
+        # NumPy raises on an index out of range, where JAX would clamp it.
+        chosen = tuple((axis if is_concrete(key) else jnp.asarray(axis))[key] for axis in positions)
+        picked = jax.tree.map(lambda leaf: (leaf if is_concrete(key) else jnp.asarray(leaf))[chosen], self._per_point())
+        return picked.replace(inputs=self.inputs) if self._inputs_stored_once else picked
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("this is one fit, not a grid of fits")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Fit]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        if not is_concrete(self.objective):
+            return f"Fit(traced, {self.n_tasks} tasks)"
+        if self.shape:
+            converged, size = np.sum(np.asarray(self.converged)), np.prod(self.shape)
+            return f"Fit(grid {self.shape}, {self.n_tasks} tasks, {converged} of {size} converged)"
+        measure = "stationarity" if np.isnan(self.gap) and not np.isnan(self.stationarity) else "gap"
+        return (
+            f"Fit({self.n_tasks} tasks, objective={brief(self.objective)}, {measure}={getattr(self, measure):.1e}, "
+            f"{'converged' if self.converged else 'NOT converged'} in {self.steps} steps)"
+        )
+
+
+@precise
+@jax.jit
+def _task_matrices(fits: Fit) -> tuple[Array, ...]:
+    def of_one(fit: Fit) -> tuple[Array, ...]:
+        given = (A.dense(fit.objective.dtype) for A in fit.model.given(fit.n_tasks))
+        return tuple(
+            A if term.learned is None else A + term.learned.dense() for A, term in zip(given, fit.terms, strict=True)
+        )
+
+    return fits.map_points(of_one)

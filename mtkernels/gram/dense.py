@@ -1,0 +1,146 @@
+"""Any kernel, through its matrix at the training inputs."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._linalg import Cholesky, add_diagonal
+from mtkernels._pytree import Array, Node, static
+from mtkernels.data import Data
+from mtkernels.gram.base import Gram
+from mtkernels.kernels import Kernel
+from mtkernels.losses import Curvature
+from mtkernels.task_matrix import Parts
+
+# Up to this many tasks, a matrix product with zeros in it beats summing rows task by task.
+_FEW_TASKS = 64
+
+
+class KernelSystem(Node):
+    """(I + R'GR)⁻¹ on entries, for H = RR'."""
+
+    curvature: Curvature
+
+    def inverse(self, entries: Array) -> Array:
+        raise NotImplementedError
+
+
+class CholeskySystem(KernelSystem):
+    factor: Cholesky
+    # Where tasks are uncoupled, each task's entries (T, most entries), padded out of range.
+    rows: Array | None = None
+
+    def inverse(self, entries: Array) -> Array:
+        if self.rows is None:
+            return self.factor.solve(entries.ravel()).reshape(entries.shape)
+        solved = self.factor.solve(entries.at[self.rows].get(mode="fill", fill_value=0))
+        return jnp.zeros_like(entries).at[self.rows].set(solved, mode="drop")
+
+    def logdet(self) -> Array:
+        return self.factor.logdet()
+
+
+class DenseGram(Gram):
+    """Theta is c, a coefficient per entry. A row of functions holds coefficients C, then values KC."""
+
+    matrices: tuple[Array, ...]
+    task: Array | None  # of each input; None if the inputs are shared
+    n_tasks: int = static()
+    # The most rows in a task, if solving task by task would save memory.
+    block_size: int | None = static()
+
+    @classmethod
+    def build(cls, kernels: tuple[Kernel, ...], data: Data, *rest: Any) -> Self:
+        matrices = tuple(kernel.matrix(data.inputs, data.inputs) for kernel in kernels)
+        largest = tuple(jnp.max(jnp.diagonal(K)) for K in matrices)
+        task = None if data.task is None else jnp.repeat(data.task, data.y.size // len(data.y))
+        block_size = None
+        if (
+            data.tiles is not None
+            and data.layout == "long"
+            and data.n_tasks * data.tiles.largest_task**2 < data.y.size**2
+        ):
+            block_size = data.tiles.largest_task
+        return cls(data.y, data.entry_weight, largest, (), matrices, task, data.n_tasks, block_size, *rest)
+
+    def adjoint(self, term: int, c: Array) -> Array:
+        if self.task is None:
+            return self.from_coefficients(term, c.T)
+        coefficients = (self.task == jnp.arange(self.n_tasks)[:, None]) * c.ravel()
+        if self.n_tasks <= _FEW_TASKS:
+            return self.from_coefficients(term, coefficients)
+        values = jax.ops.segment_sum(c.reshape(-1, 1) * self.matrices[term], self.task, self.n_tasks)
+        return jnp.hstack([coefficients, values])
+
+    def apply(self, term: int, functions: Array) -> Array:
+        values = self.halves(functions)[1]
+        return values.T if self.task is None else values[self.task, jnp.arange(len(self.task))].reshape(self.y.shape)
+
+    def halves(self, functions: Array) -> tuple[Array, Array]:
+        n = functions.shape[-1] // 2
+        return functions[..., :n], functions[..., n:]
+
+    def from_coefficients(self, term: int, coefficients: Array) -> Array:
+        return jnp.hstack([coefficients, coefficients @ self.matrices[term]])
+
+    def represent(self, c: Array) -> Array:
+        return c
+
+    def parts(self, theta: Array) -> tuple[Parts, ...]:
+        return self._representer_parts(theta)
+
+    def keeping(self, theta: Array, parts: tuple[Parts, ...]) -> Array:
+        return theta
+
+    def matrix(self) -> Array:
+        """G itself, over the flattened entries."""
+        pairs = [(K, A.dense(K.dtype)) for K, A in zip(self.matrices, self.tasks, strict=True)]
+        return sum(jnp.kron(K, A) if self.task is None else K * A[self.task][:, self.task] for K, A in pairs)
+
+    def factor(self, scale: Array, curvature: Curvature | None = None, *, repeated: bool = False) -> KernelSystem:
+        curvature = (curvature or Curvature.diagonal(self.metric)).weighted(scale)
+        if self.block_size is not None and not any(A.rank for A in self.tasks):
+            rows, whitened = self._blocks(curvature.root, self.block_size)
+        elif curvature.probabilities is None:
+            rows, whitened = None, curvature.root.reshape(-1, 1) * self.matrix() * curvature.root.ravel()
+        else:
+            rows, whitened = None, self.matrix()
+            for _ in range(2):
+                whitened = curvature.whiten(whitened.reshape(*self.y.shape, -1)).reshape(self.y.size, -1).T
+        return CholeskySystem(curvature, Cholesky.of(add_diagonal(whitened, 1.0), invert=repeated), rows)
+
+    def solve(self, system: KernelSystem, theta: Array) -> Array:
+        return theta - _through(system, self.values(theta))
+
+    def load(self, target: Array) -> Array:
+        return target
+
+    def regress(self, system: KernelSystem, load: Array, offsets: tuple) -> tuple[Array, Array]:
+        c = _through(system, load - sum(self.apply(q, term) for q, term in enumerate(offsets) if term is not None))
+        # At the minimum c = H(target − f), which gives f without a product with G.
+        H = system.curvature.root**2
+        return c, load - c / jnp.where(H > 0, H, 1)
+
+    def rounding(self, c: Array, largest_variance: Array) -> Array:
+        return largest_variance * jnp.sum(c**2)
+
+    def _blocks(self, root: Array, size: int) -> tuple[Array, Array]:
+        """Each task's rows, and its own block of R'GR."""
+        assert self.task is not None
+        counts = jnp.bincount(self.task, length=self.n_tasks)
+        places = (jnp.cumsum(counts) - counts)[:, None] + jnp.arange(size)
+        real, rows = jnp.arange(size) < counts[:, None], jnp.argsort(self.task)[places]
+        blocks = sum(
+            A.variances()[:, None, None] * K[rows[:, :, None], rows[:, None, :]]
+            for K, A in zip(self.matrices, self.tasks, strict=True)
+        )
+        root = jnp.where(real, root[rows], 0)
+        return jnp.where(real, rows, len(self.task)), root[:, :, None] * blocks * root[:, None, :]
+
+
+def _through(system: KernelSystem, entries: Array) -> Array:
+    """R(I + R'GR)⁻¹R' entries."""
+    return system.curvature.colour(system.inverse(system.curvature.whiten(entries)))

@@ -1,0 +1,128 @@
+"""Kernels with a finite feature map: functions are weight vectors, and no N×N matrix exists."""
+
+from __future__ import annotations
+
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._pytree import Array, static
+from mtkernels.data import Data
+from mtkernels.gram.arrow import ArrowSystem, Moments
+from mtkernels.gram.base import Gram
+from mtkernels.kernels import Kernel
+from mtkernels.losses import Curvature
+from mtkernels.task_matrix import Parts
+from mtkernels.tiles import Tiles
+
+Weights = tuple[Parts, ...]
+
+
+class FeatureGram(Gram):
+    """Entries are tiles of rows, or for shared inputs (no tiles) a column per task."""
+
+    features: tuple[Array, ...]
+    tiles: Tiles | None
+    moments: Moments  # under the weights
+    # Terms that are one function for all tasks, between which no per-task moments are needed.
+    pooled: tuple[bool, ...] = static()
+
+    explicit: ClassVar[bool] = True
+
+    @classmethod
+    def build(cls, kernels: tuple[Kernel, ...], data: Data, pooled: tuple[bool, ...]) -> Self:
+        X, y, weight, tiles = data.X, data.y, data.entry_weight, data.tiles
+        if tiles is not None:
+            # Padding repeats a real input, on which any kernel is finite, and has weight 0.
+            X, y, weight = (
+                jnp.take(X, tiles.rows, axis=0, mode="clip"),
+                tiles.arrange(y),
+                tiles.arrange(weight),
+            )
+        rows = X.reshape(-1, X.shape[-1])
+        features = tuple(kernel.features(rows).reshape(*X.shape[:-1], -1) for kernel in kernels)
+        largest = tuple(jnp.max(jnp.sum(term**2, axis=-1)) for term in features)
+        gram = cls(y, weight, largest, (), features, tiles, {}, pooled)
+        return gram.replace(moments=gram._moments(Curvature.diagonal(weight[:, :1] if data.complete else weight)))
+
+    def arrange(self, values: Array) -> Array:
+        return values if self.tiles is None else self.tiles.arrange(values)
+
+    def restore(self, entries: Array, n_rows: int) -> Array:
+        return entries if self.tiles is None else self.tiles.restore(entries, n_rows)
+
+    def adjoint(self, term: int, c: Array) -> Array:
+        if self.tiles is None:
+            return c.T @ self.features[term]
+        return self.tiles.total(jnp.einsum("bm,bmi->bi", c.reshape(len(c), -1), _flat(self.features[term])))
+
+    def apply(self, term: int, functions: Array) -> Array:
+        if self.tiles is None:
+            return self.features[term] @ functions.T
+        return jnp.einsum("bmi,bi->bm", _flat(self.features[term]), self.tiles.spread(functions)).reshape(self.y.shape)
+
+    def halves(self, functions: Array) -> tuple[Array, Array]:
+        return functions, functions
+
+    def from_coefficients(self, term: int, coefficients: Array) -> Array:
+        return coefficients
+
+    def represent(self, c: Array) -> Weights:
+        return self._representer_parts(c)
+
+    def parts(self, theta: Weights) -> Weights:
+        return theta
+
+    def keeping(self, theta: Weights, parts: Weights) -> Weights:
+        return parts
+
+    def factor(self, scale: Array, curvature: Curvature | None = None, *, repeated: bool = False) -> ArrowSystem:
+        moments = self.moments if curvature is None else self._moments(curvature)
+        return ArrowSystem.of(moments, scale, self.tasks, repeated=repeated)
+
+    def solve(self, system: ArrowSystem, theta: Weights) -> Weights:
+        return system.solve(theta)
+
+    def load(self, target: Array) -> tuple[Array, ...]:
+        return tuple(self.adjoint(q, self.weight * target) for q in range(len(self.features)))
+
+    def regress(self, system: ArrowSystem, load: tuple[Array, ...], offsets: tuple) -> tuple[Weights, Array]:
+        def moved(theta: Weights, sign: int) -> Weights:
+            return tuple(
+                parts if offset is None else parts._replace(own=parts.own + sign * offset / A.own_scale)
+                for parts, offset, A in zip(theta, offsets, self.tasks, strict=True)
+            )
+
+        pulled = tuple(A.whiten(system.scale * term) for A, term in zip(self.tasks, load, strict=True))
+        total = system.solve(moved(pulled, 1))
+        return moved(total, -1), self.values(total)
+
+    def rounding(self, c: Array, largest_variance: Array) -> Array:
+        # Ψ'c is summed before it is squared, so only the root of the cancellation counts.
+        return jnp.sqrt(largest_variance * jnp.sum(c**2) * self.norm(self.represent(c)))
+
+    def _moments(self, curvature: Curvature) -> Moments:
+        """Φ_p'HΦ_q over each task's entries, for each pair of terms p ≥ q."""
+        pairs = [(p, q) for p in range(len(self.features)) for q in range(p + 1)]
+        summed = {(p, q): self.pooled[p] and self.pooled[q] for p, q in pairs}
+        if self.tiles is None:
+
+            def of_task(root: Array) -> Moments:
+                return {(p, q): (self.features[p].T * root**2) @ self.features[q] for p, q in pairs}
+
+            each = jax.lax.map(of_task, curvature.root.T)
+            each = {pair: jnp.broadcast_to(H, (self.y.shape[1], *H.shape[1:])) for pair, H in each.items()}
+            return {pair: jnp.sum(H, axis=0, keepdims=True) if summed[pair] else H for pair, H in each.items()}
+        tiles, whitened = self.tiles, [_flat(curvature.whiten(term)) for term in self.features]
+        return {
+            (p, q): jnp.einsum("bmi,bmj->ij", whitened[p], whitened[q])[None]
+            if summed[p, q]
+            else tiles.total(jnp.einsum("bmi,bmj->bij", whitened[p], whitened[q]))
+            for p, q in pairs
+        }
+
+
+def _flat(features: Array) -> Array:
+    """(tiles, entries of a tile, features), whether or not rows have options."""
+    return features.reshape(len(features), -1, features.shape[-1])

@@ -1,0 +1,110 @@
+"""Labels of tasks, groups and classes. They stay on the host: jit sees only their positions."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mtkernels._pytree import is_concrete
+
+
+class Labels:
+    """A hashable sequence of distinct labels."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.values = tuple(values)
+        self._hash = hash(self.values)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels) and self.values == other.values
+
+    def __reduce__(self) -> tuple:
+        # Hashes of text differ between processes.
+        return Labels, (self.values,)
+
+    def __repr__(self) -> str:
+        return show(self.values)
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        array = np.fromiter(self.values, dtype=object, count=len(self))
+        if np.isscalar(self.values[0]) and np.array(self.values).tolist() == list(self.values):
+            array = np.array(self.values)
+        array.flags.writeable = False
+        return array
+
+    @cached_property
+    def _positions(self) -> dict[Any, int]:
+        return {label: position for position, label in enumerate(self.values)}
+
+    def index(self, labels: Any, *, allow_unseen: bool = False, hint: str = "") -> np.ndarray:
+        """Each label's position. An unseen label, where allowed, gets `len(self)`."""
+        distinct, codes = encode(labels, "task")
+        unseen = [label for label in distinct.values if label not in self._positions]
+        if unseen and _kind(unseen[0]) != _kind(self.values[0]):
+            raise ValueError(f"task {show(unseen)} is of another type than the known tasks {self!r}")
+        if unseen and not allow_unseen:
+            raise ValueError(f"task {show(unseen)} is not among the known tasks {self!r}{hint}")
+        positions = [self._positions.get(label, len(self)) for label in distinct.values]
+        return np.array(positions, np.int32)[codes]
+
+
+def encode(labels: Any, name: str) -> tuple[Labels, np.ndarray]:
+    """The sorted distinct labels, and each entry's position among them."""
+    if not isinstance(labels, list | tuple | range):
+        if not is_concrete(labels):
+            raise ValueError(f"{name} holds labels, which cannot be traced; close over them, or pass `index=`")
+        labels = np.asarray(labels)
+        if labels.ndim == 2 and labels.shape[1] == 1:
+            labels = labels[:, 0]
+        if labels.ndim != 1:
+            raise ValueError(f"{name} must hold one label a row; got shape {labels.shape}")
+        if labels.dtype.kind in "biuf":
+            found, codes = np.unique(labels, return_inverse=True)
+            _refuse_missing(found.tolist(), name)
+            return Labels(found.tolist()), codes.astype(np.int32)
+        labels = (labels.astype("datetime64[us]") if labels.dtype.kind == "M" else labels).tolist()
+    try:
+        distinct = set(labels)
+        _refuse_missing(distinct, name)
+        ordered = sorted(distinct)
+    except TypeError as error:
+        raise ValueError(f"{name} must hold hashable labels of one sortable kind: {error}") from error
+    positions = {label: position for position, label in enumerate(ordered)}
+    codes = np.fromiter(map(positions.__getitem__, labels), np.int32, len(labels))
+    return Labels(map(_plain, ordered)), codes
+
+
+def is_missing(label: Any) -> bool:
+    # NaN and NaT differ from themselves; pandas' NA answers a comparison with NA.
+    same = label == label
+    return label is None or not (isinstance(same, bool | np.bool_) and same)
+
+
+def show(labels: Any) -> str:
+    return "[" + ", ".join(map(repr, labels[:5])) + (f", … {len(labels)} in all]" if len(labels) > 5 else "]")
+
+
+def _refuse_missing(labels: Iterable[Any], name: str) -> None:
+    if any(map(is_missing, labels)):
+        raise ValueError(f"{name} has a missing label (None or NaN); label or drop those rows")
+
+
+def _plain(label: Any) -> Any:
+    if isinstance(label, np.datetime64):
+        label = label.astype("datetime64[us]")
+    return label.item() if isinstance(label, np.generic) else label
+
+
+def _kind(label: Any) -> type:
+    return next((kind for kind in (numbers.Number, str, bytes, tuple) if isinstance(label, kind)), object)

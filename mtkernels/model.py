@@ -1,0 +1,178 @@
+"""A model: a sum of terms kernel · structure, a loss and a regularisation strength."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels import _rules
+from mtkernels._precision import cast, precise
+from mtkernels._pytree import Array, Node, brief, number
+from mtkernels.kernels import Kernel
+from mtkernels.losses import Loss, Squared
+from mtkernels.penalties import Penalty
+from mtkernels.task_matrix import TaskMatrix
+
+
+class Structure(Node):
+    """Base class. A given structure defines `factored`."""
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        """The given part of A."""
+        raise NotImplementedError(f"{type(self).__name__} must define `factored`")
+
+    @property
+    def learned(self) -> Penalty | None:
+        """The penalty on the learned part of A, if there is one."""
+        return None
+
+    @precise
+    def matrix(self, n_tasks: int) -> Array:
+        """A as a dense matrix."""
+        if self.learned is not None:
+            raise ValueError("a learned structure has no matrix until it is fitted; read `fit.A`")
+        return self.factored(n_tasks).dense(jnp.result_type(*jax.tree.leaves(self), 1.0))
+
+    def __add__(self, other: Any) -> Structure:
+        if isinstance(other, int) and other == 0:  # the start of `sum`
+            return self
+        if not isinstance(other, Structure):
+            raise TypeError(
+                f"cannot add a structure and {type(other).__name__}: add structures to structures "
+                "(a penalty becomes one as `Learned(penalty)`), and multiply the sum by a kernel"
+            )
+        if self.learned is not None and other.learned is not None:
+            raise TypeError(
+                "a term holds at most one Learned: add the penalties, as in `Learned(p + q)`, "
+                "or give each a term, as in `k * Learned(p) + k * Learned(q)`"
+            )
+        parts = (part for side in (self, other) for part in (side.parts if isinstance(side, StructureSum) else [side]))
+        return StructureSum(tuple(parts))
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, Kernel):
+            return MultiTaskKernel((Term(other, self),))
+        if isinstance(other, Node):
+            raise TypeError(f"cannot multiply a structure by {type(other).__name__}: use a scalar kernel or a number")
+        if self.learned is not None:
+            raise TypeError("cannot scale a Learned structure: scale its penalty or the kernel instead")
+        return ScaledStructure(self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+class StructureSum(Structure):
+    """A₁ + A₂ + …"""
+
+    parts: tuple[Structure, ...]
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        return sum((part.factored(n_tasks) for part in self.parts), TaskMatrix(n_tasks))
+
+    @property
+    def learned(self) -> Penalty | None:
+        return next((part.learned for part in self.parts if part.learned is not None), None)
+
+    def __repr__(self) -> str:
+        return "(" + " + ".join(map(repr, self.parts)) + ")"
+
+
+class ScaledStructure(Structure):
+    """weight · A."""
+
+    structure: Structure
+    weight: Array = number(_rules.non_negative)
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        return self.structure.factored(n_tasks).scaled(self.weight)
+
+    def __repr__(self) -> str:
+        return f"{brief(self.weight)} * {self.structure!r}"
+
+
+class Term(Node):
+    """k(x, z) · A."""
+
+    kernel: Kernel
+    structure: Structure
+
+    def __repr__(self) -> str:
+        return f"{self.kernel!r} * {self.structure!r}"
+
+
+class MultiTaskKernel(Node):
+    """k₁·A₁ + k₂·A₂ + …, as built by multiplying kernels with structures and adding the results."""
+
+    terms: tuple[Term, ...]
+
+    def __add__(self, other: Any) -> MultiTaskKernel:
+        if isinstance(other, int) and other == 0:  # the start of `sum`
+            return self
+        if not isinstance(other, MultiTaskKernel):
+            raise TypeError(
+                f"cannot add {type(other).__name__} to `kernel * structure`: every term needs both, as in "
+                "`k1 * Common(mu) + k2 * Independent()` or `k * (Common(mu) + Independent())`"
+            )
+        return MultiTaskKernel(self.terms + other.terms)
+
+    def __mul__(self, other: Any) -> MultiTaskKernel:
+        if isinstance(other, Node) and not isinstance(other, Kernel):
+            raise TypeError(
+                f"`kernel * structure` can be multiplied by a kernel or a number, not {type(other).__name__}"
+            )
+        return MultiTaskKernel(tuple(Term(term.kernel * other, term.structure) for term in self.terms))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.terms))
+
+
+class Model(Node):
+    """The problem: minimise Σᵢ wᵢ·loss(yᵢ, fᵢ) + lam·‖f‖² + the penalty on any learned part of A.
+
+    Nothing is scaled or centred, and there is no intercept unless the kernel has a `Constant`.
+
+    Args:
+        kernel: `k * structure`, or a sum of such terms.
+        loss: the default is `Squared()`.
+        lam: the regularisation strength λ; an SVM's constant C is 1/(2λ).
+    """
+
+    kernel: MultiTaskKernel
+    loss: Loss = Squared()
+    lam: Array = number(_rules.positive, default=1.0)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kernel, MultiTaskKernel):
+            raise TypeError(
+                f"kernel must be a kernel times a structure, such as `RBF(1.0) * SharedMean(1.0)`; got {self.kernel!r}"
+            )
+        if not isinstance(self.loss, Loss):
+            raise TypeError(f"loss must be an instance such as `losses.Squared()`; got {self.loss!r}")
+        super().__post_init__()
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.kernel.terms
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(term.kernel for term in self.terms)
+
+    @property
+    def penalties(self) -> tuple[Penalty | None, ...]:
+        """For each term, the penalty on its learned part, or None."""
+        return tuple(term.structure.learned for term in self.terms)
+
+    @property
+    def learns_structure(self) -> bool:
+        return any(penalty is not None for penalty in self.penalties)
+
+    def given(self, n_tasks: int) -> tuple[TaskMatrix, ...]:
+        """For each term, the given part of A, in the precision of `lam`."""
+        return cast(tuple(term.structure.factored(n_tasks) for term in self.terms), self.lam.dtype)

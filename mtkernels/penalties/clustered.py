@@ -1,0 +1,72 @@
+"""The convex relaxation of task clustering of Jacob, Bach and Vert."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+
+from mtkernels import _rules
+from mtkernels._linalg import root
+from mtkernels._precision import epsilon
+from mtkernels._pytree import Array, Condition, is_concrete, number
+from mtkernels._roots import increasing_root
+from mtkernels.penalties.base import Dual, EigenPenalty, Penalty, indicator
+
+
+class Clustered(EigenPenalty):
+    """The constraint that tasks fall, softly, into `n_clusters` groups.
+
+    The mean of all tasks costs `eps_mean`, differences between clusters `eps_between`, and
+    differences within one `eps_within`. With U = 11'/T,
+
+        A = U/ε_M + (N − U)/ε_B + (I − N)/ε_W,   0 ⪯ N ⪯ I,   tr N = n_clusters,   N1 = 1.
+    """
+
+    n_clusters: Array = number(_rules.at_least_one)
+    eps_mean: Array = number(_rules.positive, default=1.0)
+    eps_between: Array = number(_rules.positive, default=1.0)
+    eps_within: Array = number(_rules.positive, default=10.0)
+
+    def conditions(self) -> Iterator[Condition]:
+        yield from super().conditions()
+        yield self.eps_within >= self.eps_between, "eps_within must be at least eps_between"
+
+    def check(self, n_tasks: int) -> None:
+        if is_concrete(self.n_clusters) and self.n_clusters > n_tasks:
+            raise ValueError(f"Clustered: n_clusters is {self.n_clusters:g} but there are only {n_tasks} tasks")
+
+    def times(self, weight: Array) -> Penalty:
+        super().times(weight)  # checks the weight, which a constraint then ignores
+        return self
+
+    @property
+    def mean_variance(self) -> Array:
+        return 1 / self.eps_mean
+
+    def _limits(self, size: int) -> tuple[Array, Array, Array]:
+        """The least and the greatest eigenvalue, and their sum over `size` directions."""
+        low, high = 1 / self.eps_within, 1 / self.eps_between
+        return low, high, size * low + (self.n_clusters - 1) * (high - low)
+
+    def eigen_value(self, a: Array) -> Array:
+        low, high, total = self._limits(len(a))
+        outside = jnp.max(jnp.maximum(low - a, a - high), initial=0)
+        return indicator(jnp.maximum(outside, jnp.abs(jnp.sum(a) - total)), total + high)
+
+    def eigen_step(self, b: Array, lam: Array, shift: Array) -> Array:
+        if b.size == 0:
+            return b
+        low, high, total = self._limits(len(b))
+        # The floor spreads over B's null directions whatever trace the others cannot take.
+        largest = jnp.max(b)
+        size = root(b / jnp.where(largest > 0, largest, 1) + epsilon(b) ** 1.5)
+
+        def eigenvalues(multiplier: Array) -> Array:
+            return jnp.clip(multiplier * size - shift, low, high)
+
+        return eigenvalues(increasing_root(lambda nu: jnp.log(jnp.sum(eigenvalues(nu)) / total), high + shift))
+
+    def eigen_dual(self, m: Array) -> Dual:
+        low, high, _ = self._limits(len(m))
+        share = jnp.clip(self.n_clusters - 1 - jnp.arange(len(m), dtype=m.dtype), 0, 1)
+        support = jnp.dot(low + (high - low) * share, jnp.sort(m, descending=True))
+        return jnp.ones((), m.dtype), lambda scale: scale * support

@@ -1,0 +1,135 @@
+"""Block-coordinate descent on problem S, after Ciliberto, Mroueh, Poggio and Rosasco."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels import _rules
+from mtkernels._linalg import add_diagonal, matrix_root, safe_sqrt
+from mtkernels._precision import cast, epsilon, precise, tiny
+from mtkernels._pytree import Array, Condition, Node, as_number
+from mtkernels.data import Data
+from mtkernels.gram import build_gram
+from mtkernels.kernels import Precomputed
+from mtkernels.losses import Loss, Squared
+from mtkernels.model import Model
+from mtkernels.penalties import Penalty
+from mtkernels.solvers.certificate import certify
+from mtkernels.solvers.driver import Progress, Solver, Stop
+from mtkernels.solvers.given import solve_at
+from mtkernels.solvers.problem import Iterate, Problem
+from mtkernels.structures import Learned
+
+
+class _Sweep(Node):
+    point: Iterate
+    matrices: dict[int, Array]  # each learned A, for the next C-step
+    delta: Array
+    progress: Progress
+
+
+class BlockCoordinate(Solver):
+    """Alternates exact C-steps and A-steps on S, which keeps A definite with a barrier δ.
+
+    It stalls when the best A is singular, as under `Trace`, and then reports the gap it reached.
+
+    Args:
+        delta: a number solves S at that δ, and the fit's `objective` and `gap` are then S's.
+            None drives δ to zero, and they are those of the problem itself.
+    """
+
+    delta: Array | None = None
+
+    default_steps: ClassVar[int] = 3000
+    learned_is_dense: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if self.delta is not None:
+            object.__setattr__(self, "delta", as_number(self.delta, "BlockCoordinate: delta", (0,)))
+        super().__post_init__()
+
+    @property
+    def checked_on_creation(self) -> bool:
+        return True
+
+    def conditions(self) -> Iterator[Condition]:
+        if self.delta is not None:
+            yield _rules.positive(self.delta)[0], "delta must be positive and finite, or None"
+
+    def check(self, model: Model) -> None:
+        for penalty in model.penalties:
+            if penalty is not None and not penalty.has_exact_step:
+                raise ValueError(f"BlockCoordinate needs an exact A-step, which {penalty!r} lacks; leave `solver` out")
+
+    def solve(self, problem: Problem, start: Iterate, stop: Stop) -> Progress:
+        gram, lam = problem.gram, problem.lam
+        identity = jnp.eye(problem.n_tasks, dtype=lam.dtype)
+
+        def sweep(state: _Sweep) -> _Sweep:
+            # The bound is first-order in the dual point's error, which is the root of the inner gap.
+            inner_tol = jnp.minimum(jnp.nan_to_num(state.progress.error, nan=1.0) ** 2, 1e-4)
+            point = solve_at(problem, jax.tree.map(matrix_root, state.matrices), state.point, inner_tol)
+            products = {q: gram.products(block.functions) for q, block in point.blocks.items()}
+            size = safe_sqrt(sum(map(jnp.trace, products.values()), jnp.zeros_like(lam)))
+            delta, found = state.delta, certify(problem, point, lam * state.delta**2)
+            smoothed = found
+            if self.delta is None:
+                found = certify(problem, point)
+            matrices = {q: _a_step(problem.penalties[q], B, lam, delta) for q, B in products.items()}
+            moved = _relative_change(matrices, state.matrices)
+            if self.delta is None:
+                # Follow the path: tighten the barrier once it, and not the descent, is what holds the gap up.
+                close = jnp.where(state.progress.convex, smoothed.gap <= found.gap, moved <= delta / size)
+                delta = jnp.where(
+                    state.progress.steps == 0, size / problem.n_tasks**0.5, jnp.where(close, 0.7, 1) * delta
+                )
+                moved = jnp.maximum(moved, (delta / (size + tiny(size))))
+            return _Sweep(point, matrices, delta, state.progress.record(point, found, 1, moved))
+
+        delta = jnp.ones_like(lam) if self.delta is None else self.delta
+        matrices = {q: _a_step(F, identity, lam, delta) for q, F in problem.penalties.items()}
+        if self.delta is not None:  # without a barrier of known size, a singular start would never be left
+            warm = {
+                q: _a_step(F, gram.products(start.blocks[q].functions), lam, delta)
+                for q, F in problem.penalties.items()
+            }
+            matrices = {q: jnp.where(jnp.any(start.blocks[q].functions != 0), warm[q], A) for q, A in matrices.items()}
+        first = _Sweep(start, matrices, delta, Progress.begin(problem, start, stop))
+        return jax.lax.while_loop(lambda state: state.progress.running(stop, patience=100), sweep, first).progress
+
+
+def _a_step(penalty: Penalty, products: Array, lam: Array, delta: Array) -> Array:
+    # A barrier below the rounding in the products would not keep A definite.
+    floor = 16 * epsilon(products) * jnp.trace(products)
+    return penalty.step(add_diagonal(products, jnp.maximum(delta**2, floor)), lam, jnp.zeros_like(lam))
+
+
+def _relative_change(new: dict[int, Array], old: dict[int, Array]) -> Array:
+    return sum(jnp.linalg.norm(new[q] - A) / (jnp.linalg.norm(A) + tiny(A)) for q, A in old.items())
+
+
+@precise
+def a_step(K: Any, C: Any, lam: Any = 1.0, *, delta: Any, penalty: Penalty) -> Array:
+    """The A that minimises `objectives.problem_s` at this C."""
+    products = jnp.asarray(C).T @ jnp.asarray(K) @ jnp.asarray(C) * 1.0
+    penalty, lam, delta = cast((penalty, lam, delta), products.dtype)
+    return _a_step(penalty, products, lam, delta)
+
+
+@precise
+def c_step(K: Any, Y: Any, A: Any, lam: Any = 1.0, *, loss: Loss | None = None, weight: Any = None) -> Array:
+    """The C that minimises `objectives.problem_s` at this A, to rounding or as far as 2,000 steps get."""
+    data = Data.from_wide(K, Y, weight)
+    model = Model(Precomputed() * Learned(Penalty()), loss or Squared(), lam)
+    return _c_step(*cast((model, A), data.y.dtype), data.unnamed())
+
+
+@jax.jit
+def _c_step(model: Model, A: Array, data: Data) -> Array:
+    problem = Problem.of(model, build_gram(model, data, learned_is_dense=True))
+    point = solve_at(problem, {0: matrix_root(A)}, BlockCoordinate().blank(problem), 0.0)
+    return problem.gram.coefficients(point.blocks[0].functions).T

@@ -1,0 +1,82 @@
+"""A learned part's two operations: the shifted A-step, and its share of the dual bound.
+
+With fewer features than tasks and a penalty on eigenvalues, both decompose a features × features
+matrix, and nothing T×T is formed.
+"""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+
+from mtkernels._linalg import add_diagonal, eigen_map, without_noise
+from mtkernels._pytree import Array
+from mtkernels.gram import Gram
+from mtkernels.penalties.base import Dual, EigenPenalty, Penalty
+from mtkernels.solvers.problem import Block
+from mtkernels.task_matrix import LearnedMatrix
+
+
+def blank_block(penalty: Penalty, gram: Gram, term: int, *, dense: bool) -> Block:
+    functions = jnp.zeros_like(gram.adjoint(term, gram.y))
+    (T, width), zero = functions.shape, jnp.zeros((), functions.dtype)
+    memory = penalty.blank_memory(T, zero.dtype)
+    if not dense and _is_thin(penalty, gram, functions):
+        A = LearnedMatrix(jnp.zeros((width, width), zero.dtype), functions, zero, zero)
+        return Block(functions, A, zero, zero, memory, zero)
+    return Block(functions, LearnedMatrix(jnp.zeros((T, T), zero.dtype)), zero, None, memory, zero)
+
+
+def shrink(penalty: Penalty, gram: Gram, point: Array, lam: Array, block: Block) -> Block:
+    """The proximal step: minimise λ·norm + F(A) + (σ/2)‖functions − point‖² over the functions and A."""
+    shift = 2 * lam / block.stiffness
+    if block.A.factor is not None:
+        assert isinstance(penalty, EigenPenalty)
+        return _shrink_thin(penalty, point, lam, shift, block)
+    B = gram.products(point)
+    A, memory = penalty.advance(B, lam, shift, block.memory)
+    inverse = jnp.linalg.inv(add_diagonal(A, shift))
+    kept = A @ inverse
+    return block.replace(functions=kept @ point, A=LearnedMatrix(A), norm=jnp.vdot(inverse @ kept, B), memory=memory)
+
+
+def block_dual(penalty: Penalty, gram: Gram, representers: Array, lam: Array, block: Block) -> Dual:
+    """The penalty's conjugate along M = λ·products of the representers."""
+    if not _is_thin(penalty, gram, representers):
+        return penalty.dual(lam * gram.products(representers), block.memory)
+    assert isinstance(penalty, EigenPenalty)
+    mean, free, n_free = _split_mean(penalty, representers)
+    m = jnp.pad(lam * jnp.linalg.eigvalsh(free.T @ free), (0, n_free - free.shape[1]))
+    return penalty.dual_with_mean(m, lam * len(free) * jnp.sum(mean**2))
+
+
+def _is_thin(penalty: Penalty, gram: Gram, functions: Array) -> bool:
+    return isinstance(penalty, EigenPenalty) and gram.explicit and functions.shape[1] < len(functions) - 1
+
+
+def _split_mean(penalty: EigenPenalty, functions: Array) -> tuple[Array, Array, int]:
+    """The mean function if the penalty fixes A along it, what is left, and in how many directions."""
+    if penalty.mean_variance is None:
+        return jnp.zeros_like(functions[0]), functions, len(functions)
+    mean = jnp.mean(functions, axis=0)
+    return mean, functions - mean, len(functions) - 1
+
+
+def _shrink_thin(penalty: EigenPenalty, point: Array, lam: Array, shift: Array, block: Block) -> Block:
+    mean, free, n_free = _split_mean(penalty, point)
+    zeros = jnp.zeros(n_free - free.shape[1], free.dtype)
+    (kept, core), (norm, cost, rest) = eigen_map(_thin_spectra, free.T @ free, (penalty, lam, shift, zeros))
+    functions, common = free @ kept, jnp.zeros_like(rest)
+    if (variance := penalty.mean_variance) is not None:
+        functions += variance / (variance + shift) * mean
+        norm += len(point) * jnp.sum(mean**2) * variance / (variance + shift) ** 2
+        common = (variance - rest) / len(point)
+    return block.replace(functions=functions, A=LearnedMatrix(core, free, rest, common), norm=norm, cost=cost)
+
+
+def _thin_spectra(b: Array, parameters: tuple) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
+    penalty, lam, shift, zeros = parameters
+    b = without_noise(b)
+    spectrum = penalty.eigen_step(jnp.concatenate([b, zeros]), lam, shift)
+    a, rest = spectrum[: len(b)], spectrum[-1]
+    core = (a - rest) / jnp.where(b > 0, b, 1)
+    return (a / (a + shift), core), (jnp.sum(b * a / (a + shift) ** 2), penalty.eigen_value(spectrum), rest)

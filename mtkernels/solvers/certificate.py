@@ -1,0 +1,79 @@
+"""The duality gap: one certificate for every solver.
+
+For any u in the loss's dual domain, with c = wu/2λ and M = λ·products of the representers of c,
+
+    Σwφ(u) − λc'Gc − ΣF*(M)  ≤  optimum  ≤  objective,
+
+so the bound holds however roughly the point was found.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import jax.numpy as jnp
+
+from mtkernels._precision import epsilon
+from mtkernels._pytree import Array, Node
+from mtkernels.solvers.blocks import block_dual
+from mtkernels.solvers.problem import Iterate, Problem
+
+
+class Certificate(Node):
+    objective: Array
+    bound: Array  # on the optimum, from below
+    rounding: Array  # how far either may be off
+
+    @property
+    def gap(self) -> Array:
+        """(objective − optimum)/|objective| is at most this."""
+        spread = jnp.abs(self.objective - self.bound) + self.rounding
+        return jnp.where(spread == 0, 0, spread / jnp.abs(self.objective))
+
+
+def objective(problem: Problem, point: Iterate) -> Array:
+    norm = problem.gram.norm(point.theta) + sum(block.norm for block in point.blocks.values())
+    costs = (
+        problem.penalties[q].value(block.A.dense()) if block.cost is None else block.cost
+        for q, block in point.blocks.items()
+    )
+    return problem.data_term(point.values) + problem.lam * norm + sum(costs)
+
+
+def certify(problem: Problem, point: Iterate, barrier: Array | None = None) -> Certificate:
+    """With `barrier` β, for the problem with β tr A⁻¹ added for each learned A."""
+    gram, lam = problem.gram, problem.lam
+    u = problem.loss.project(gram.y, point.dual)
+    c = problem.coefficients(u)
+    value, duals, inverse_trace = objective(problem, point), [], 0.0
+    for q, block in point.blocks.items():
+        penalty, representers = problem.penalties[q], gram.adjoint(q, c)
+        if barrier is None:
+            duals.append(block_dual(penalty, gram, representers, lam, block))
+        else:
+            # β tr A⁻¹ lies above its tangent at the current A, which moves into the conjugate.
+            inverse = jnp.linalg.inv(block.A.dense())
+            duals.append(penalty.dual(lam * gram.products(representers) + barrier * inverse @ inverse, block.memory))
+            inverse_trace += barrier * jnp.trace(inverse)
+
+    # Shrinking u by √t brings every M into its conjugate's domain.
+    t = functools.reduce(jnp.minimum, (limit for limit, _ in duals), jnp.ones_like(value))
+    bound = (
+        jnp.sum(gram.weight * problem.loss.dual(gram.y, jnp.sqrt(t) * u))
+        - t * lam * gram.norm(gram.represent(c))
+        - sum(conjugate(t) for _, conjugate in duals)
+        + 2 * jnp.sqrt(t) * inverse_trace
+    )
+    value += inverse_trace
+    return Certificate(value, bound, _rounding(problem, point, u, value))
+
+
+def _rounding(problem: Problem, point: Iterate, u: Array, value: Array) -> Array:
+    gram = problem.gram
+    variances = [jnp.max(A.variances()) for A in gram.tasks]
+    for q, block in point.blocks.items():
+        variances[q] += jnp.max(block.A.variances())
+    largest = sum(kernel * variance for kernel, variance in zip(gram.largest, variances, strict=True))
+    residuals = jnp.sum(gram.weight * jnp.abs(u) * (jnp.abs(gram.y) + jnp.abs(point.values)))
+    cancelling = problem.lam * gram.rounding(problem.coefficients(u), largest)
+    return epsilon(value) * (16 * jnp.abs(value) + 2 * residuals + 2 * cancelling)

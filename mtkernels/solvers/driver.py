@@ -1,0 +1,116 @@
+"""What solvers share: keeping the best point and the best bound, and knowing when to stop."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._pytree import Array, Node, choose, static
+from mtkernels.model import Model
+from mtkernels.solvers.blocks import blank_block
+from mtkernels.solvers.certificate import Certificate
+from mtkernels.solvers.problem import Iterate, Problem
+
+
+class Stop(Node):
+    tol: Array
+    max_steps: Array
+    # How many checks to record; 0 keeps no history.
+    history_length: int = static(default=0)
+
+
+class History(Node):
+    """The solver's own objective and gap at each check. Under tracing, NaN pads the end."""
+
+    steps: Array
+    objective: Array
+    gap: Array
+
+
+class Progress(Node):
+    best: Iterate
+    certificate: Certificate  # the objective at `best`, with the highest bound so far
+    convex: Array
+    stationarity: Array
+    steps: Array
+    checks: Array
+    idle: Array  # checks since the objective or the bound last moved
+    history: History | None
+
+    @staticmethod
+    def begin(problem: Problem, start: Iterate, stop: Stop) -> Progress:
+        zero, count = jnp.zeros((), start.values.dtype), jnp.zeros((), jnp.int32)
+        blank = jnp.full(stop.history_length, jnp.nan, zero.dtype)
+        history = History(blank, blank, blank) if stop.history_length else None
+        certificate = Certificate(zero + jnp.inf, zero - jnp.inf, zero)
+        return Progress(start, certificate, problem.is_convex(), zero + jnp.nan, count, count, count, history)
+
+    @property
+    def gap(self) -> Array:
+        return jnp.where(self.convex, self.certificate.gap, jnp.nan)
+
+    @property
+    def error(self) -> Array:
+        """What `tol` is compared with: the gap, or stationarity where no gap exists."""
+        return jnp.where(self.convex, self.certificate.gap, self.stationarity)
+
+    def record(self, point: Iterate, found: Certificate, steps: Array, stationarity: Array = jnp.nan) -> Progress:
+        """Take in a point reached after `steps` more steps."""
+        known = self.certificate
+        # Among points equal to rounding the later is the more accurate.
+        better = (found.objective <= known.objective + found.rounding) & jnp.isfinite(found.objective)
+        better |= ~self.convex & jnp.isfinite(found.objective)
+        tighter = found.bound - found.rounding > known.bound - known.rounding
+        moved = (found.objective < known.objective - found.rounding) | (found.bound > known.bound + found.rounding)
+        certificate = Certificate(
+            jnp.where(better, found.objective, known.objective),
+            jnp.where(tighter, found.bound, known.bound),
+            jnp.maximum(
+                jnp.where(better, found.rounding, known.rounding),
+                jnp.where(tighter, found.rounding, known.rounding),
+            ),
+        )
+        progress = self.replace(
+            best=choose(better, point, self.best),
+            certificate=certificate,
+            stationarity=jnp.where(better, stationarity, self.stationarity).astype(known.objective.dtype),
+            steps=(self.steps + steps).astype(self.steps.dtype),
+            checks=self.checks + 1,
+            idle=jnp.where(moved | (stationarity < 0.99 * self.stationarity) & ~self.convex, 0, self.idle + 1),
+        )
+        if self.history is None:
+            return progress
+        row = History(progress.steps.astype(found.objective.dtype), found.objective, progress.gap)
+        return progress.replace(
+            history=jax.tree.map(lambda past, now: past.at[self.checks].set(now), self.history, row)
+        )
+
+    def running(self, stop: Stop, patience: int) -> Array:
+        """False once converged, out of steps, at the rounding floor, or idle for `patience` checks."""
+        known = self.certificate
+        at_floor = self.convex & (jnp.abs(known.objective - known.bound) <= known.rounding / 2)
+        return ~(self.error <= stop.tol) & ~at_floor & (self.steps < stop.max_steps) & (self.idle < patience)
+
+
+class Solver(Node):
+    """Base class."""
+
+    default_steps: ClassVar[int]
+    steps_per_check: ClassVar[int] = 1
+    # Whether it solves systems with the learned A in them, which costs T times the features.
+    learned_is_dense: ClassVar[bool] = False
+
+    def check(self, model: Model) -> None:
+        """Raise, naming the part, if the model is not one this solver can fit."""
+
+    def blank(self, problem: Problem) -> Iterate:
+        """The cold start. Any point of the same shapes is a valid warm start."""
+        gram, zeros = problem.gram, jnp.zeros_like(problem.gram.y)
+        blocks = {q: blank_block(F, gram, q, dense=self.learned_is_dense) for q, F in problem.penalties.items()}
+        theta = jax.tree.map(jnp.zeros_like, gram.represent(zeros))
+        return Iterate(theta, blocks, zeros, zeros, jnp.zeros((), zeros.dtype))
+
+    def solve(self, problem: Problem, start: Iterate, stop: Stop) -> Progress:
+        raise NotImplementedError

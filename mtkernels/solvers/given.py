@@ -1,0 +1,32 @@
+"""The C-step: fitting the functions with every learned A held fixed."""
+
+from __future__ import annotations
+
+from mtkernels._pytree import Array
+from mtkernels.losses import Loss
+from mtkernels.solvers.admm import ADMM
+from mtkernels.solvers.driver import Solver, Stop
+from mtkernels.solvers.newton import Newton
+from mtkernels.solvers.problem import Iterate, Problem
+from mtkernels.task_matrix import LearnedMatrix, TaskMatrix
+
+
+def solver_for_given(loss: Loss) -> Solver:
+    return Newton() if loss.smooth and not loss.flat_tails else ADMM()
+
+
+def solve_at(problem: Problem, roots: dict[int, Array], start: Iterate, tol: Array) -> Iterate:
+    """The best point at which each learned A is LL', for its T×r matrix L in `roots`."""
+    fixed = problem.with_added({q: TaskMatrix(problem.n_tasks, loadings=L) for q, L in roots.items()})
+    solver = solver_for_given(problem.loss)
+    warm = start.replace(theta=solver.blank(fixed).theta, blocks={})
+    found = solver.solve(fixed, warm, Stop(tol, min(solver.default_steps, 2000))).best
+
+    parts, blocks = list(fixed.gram.parts(found.theta)), {}
+    for q, L in roots.items():
+        rank, coupled = problem.gram.tasks[q].rank, parts[q].coupled
+        assert coupled is not None
+        parts[q] = parts[q]._replace(coupled=coupled[:rank] if rank else None)
+        norm = problem.gram.squared_norm(coupled[rank:])
+        blocks[q] = start.blocks[q].replace(functions=L @ coupled[rank:], A=LearnedMatrix(L @ L.T), norm=norm)
+    return found.replace(theta=problem.gram.keeping(found.theta, tuple(parts)), blocks=blocks)

@@ -1,0 +1,79 @@
+"""Smooth losses with a given A. For the squared loss this is one direct solve, refined if need be."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._pytree import Array, add_scaled
+from mtkernels.gram.base import System, Theta
+from mtkernels.losses import Curvature
+from mtkernels.model import Model
+from mtkernels.solvers.certificate import certify
+from mtkernels.solvers.driver import Progress, Solver, Stop
+from mtkernels.solvers.problem import Iterate, Problem
+
+
+class Newton(Solver):
+    """Newton's method with a line search. It solves the squared loss to rounding, whatever `tol`."""
+
+    default_steps: ClassVar[int] = 200
+
+    def check(self, model: Model) -> None:
+        if not model.loss.smooth:
+            raise ValueError(f"Newton needs a smooth loss, which {model.loss!r} is not; leave `solver` out")
+        if model.learns_structure:
+            raise ValueError("Newton cannot fit a Learned structure; leave `solver` out")
+
+    def solve(self, problem: Problem, start: Iterate, stop: Stop) -> Progress:
+        gram, loss = problem.gram, problem.loss
+        zero = self.blank(problem)
+        if loss.quadratic:
+            stop, constant = stop.replace(tol=0.0), linearised(problem, zero.values)
+
+        def step(state: tuple[Iterate, Array, Progress]) -> tuple[Iterate, Array, Progress]:
+            # The loss is expanded around `anchor`: the point itself, or at first the warm start's values.
+            point, anchor, progress = state
+            curvature, system = constant if loss.quadratic else linearised(problem, anchor)
+            c = problem.coefficients(loss.pull(gram.y, anchor))
+            c += curvature.colour(curvature.whiten(anchor - point.values)) / (2 * problem.lam)
+            direction = gram.solve(system, add_scaled(gram.represent(c), -1, point.theta))
+            theta = add_scaled(
+                point.theta, 1.0 if loss.quadratic else _step_length(problem, point, direction), direction
+            )
+            values = gram.values(theta)
+            point = point.replace(theta=theta, values=values, dual=loss.pull(gram.y, values))
+            return point, values, progress.record(point, certify(problem, point), 1)
+
+        first = zero, zero.values if loss.quadratic else start.values, Progress.begin(problem, zero, stop)
+        return jax.lax.while_loop(lambda state: state[2].running(stop, patience=3), step, first)[2]
+
+
+def linearised(problem: Problem, values: Array) -> tuple[Curvature, System]:
+    """The weighted loss's curvature H at `values`, and the factored I + Ψ'HΨ/2λ."""
+    gram = problem.gram
+    curvature = problem.loss.curvature(gram.y, values).weighted(gram.weight)
+    if problem.loss.quadratic and gram.metric_is_weight:
+        return curvature, gram.factor(1 / problem.lam)
+    return curvature, gram.factor(1 / (2 * problem.lam), curvature)
+
+
+def _step_length(problem: Problem, point: Iterate, direction: Theta) -> Array:
+    """1 if that lowers the objective; otherwise the minimum along the direction, by bisection."""
+    gram, change = problem.gram, problem.gram.values(direction)
+    cross, square = jax.jvp(gram.norm, (point.theta,), (direction,))[1], gram.norm(direction)
+
+    def along(t: Array) -> Array:
+        return problem.data_term(point.values + t * change) + problem.lam * t * (cross + t * square)
+
+    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        middle = jnp.where(low > 0, (low + high) / 2, high / 8)
+        falling = jax.grad(along)(middle) < 0
+        return jnp.where(falling, middle, low), jnp.where(falling, high, middle)
+
+    zero, one = jnp.zeros_like(square), jnp.ones_like(square)
+    full = along(one) <= along(zero) * (1 + 8 * jnp.finfo(one.dtype).eps)
+    return jnp.where(full, one, jax.lax.fori_loop(0, jnp.where(full, 0, 20), halve, (zero, one))[0])

@@ -1,0 +1,71 @@
+"""What every solver is given, and the point it works on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from mtkernels._pytree import Array, Node
+from mtkernels.gram.base import Gram, Theta
+from mtkernels.losses import Loss
+from mtkernels.model import Model
+from mtkernels.penalties import Penalty
+from mtkernels.task_matrix import LearnedMatrix, TaskMatrix
+
+
+class Block(Node):
+    """One term's learned part."""
+
+    functions: Array
+    A: LearnedMatrix
+    norm: Array  # tr(A†·products of the functions)
+    cost: Array | None  # F(A), if it was cheap to find on the way
+    memory: Any  # the penalty's
+    stiffness: Array  # ADMM's σ; 0 until it has one
+
+
+class Iterate(Node):
+    """A primal point (`theta`, `blocks`), its `values` at the data, and a dual point u."""
+
+    theta: Theta
+    blocks: dict[int, Block]  # by term
+    values: Array
+    dual: Array
+    stiffness: Array  # ADMM's ρ; 0 until it has one
+
+
+class Problem(Node):
+    """Minimise Σw·loss + λ(‖θ‖² + the blocks' norms) + ΣF(A), under the given structures of `gram`."""
+
+    gram: Gram
+    loss: Loss
+    lam: Array
+    penalties: dict[int, Penalty]  # by term
+
+    @staticmethod
+    def of(model: Model, gram: Gram) -> Problem:
+        penalties = {q: penalty for q, penalty in enumerate(model.penalties) if penalty is not None}
+        return Problem(gram, model.loss, model.lam, penalties)
+
+    @property
+    def n_tasks(self) -> int:
+        return self.gram.tasks[0].n_tasks
+
+    def is_convex(self) -> Array:
+        return jnp.all(jnp.array([penalty.is_convex() for penalty in self.penalties.values()], bool))
+
+    def data_term(self, values: Array) -> Array:
+        return jnp.sum(self.gram.weight * self.loss.value(self.gram.y, values))
+
+    def coefficients(self, dual: Array) -> Array:
+        """c = wu/2λ."""
+        return self.gram.weight * dual / (2 * self.lam)
+
+    def values(self, theta: Theta, functions: dict[int, Array]) -> Array:
+        return sum((self.gram.apply(q, term) for q, term in functions.items()), self.gram.values(theta))
+
+    def with_added(self, added: dict[int, TaskMatrix]) -> Problem:
+        """The problem with `added` as further given structure, in place of what was to be learned."""
+        tasks = tuple(A + added[q] if q in added else A for q, A in enumerate(self.gram.tasks))
+        return self.replace(gram=self.gram.with_tasks(tasks), penalties={})

@@ -1,0 +1,222 @@
+"""Structures A: how tasks resemble each other, given or learned.
+
+They combine with `+`, and given ones scale by a number. Anything listed per task follows the order
+of `data.tasks`. In the formulas, f̄ is a mean of task functions.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtkernels import _rules
+from mtkernels._linalg import eigen_map, matrix_root, root, without_noise
+from mtkernels._pytree import Array, brief, number, static
+from mtkernels.labels import encode
+from mtkernels.model import Structure
+from mtkernels.penalties import Penalty
+from mtkernels.task_matrix import TaskMatrix
+
+__all__ = [
+    "Common",
+    "Diagonal",
+    "Fixed",
+    "Graph",
+    "Groups",
+    "Hierarchy",
+    "Independent",
+    "Learned",
+    "OutputMap",
+    "OutputMetric",
+    "SharedMean",
+    "Structure",
+    "Variance",
+]
+
+
+def _check_size(structure: Structure, size: int, n_tasks: int, expected: str) -> None:
+    if size != n_tasks:
+        raise ValueError(
+            f"{type(structure).__name__} describes {size} tasks but the data has {n_tasks}; "
+            f"expected {expected.replace('T', str(n_tasks))}, in the order of data.tasks"
+        )
+
+
+class Independent(Structure):
+    """A = I: each task is fitted alone."""
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        return TaskMatrix(n_tasks, diagonal=jnp.ones(n_tasks))
+
+
+class Common(Structure):
+    """A = 11'/μ: one function for all tasks. Alone, it is the pooled model."""
+
+    mu: Array = number(_rules.positive_or_infinite, default=1.0)
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        return TaskMatrix(n_tasks, common=1 / self.mu)
+
+
+class SharedMean(Structure):
+    """A = I + 11'/μ: f_t = f₀ + g_t at the cost μ‖f₀‖² + Σ‖g_t‖². A small μ shares more."""
+
+    mu: Array = number(_rules.positive_or_infinite, default=1.0)
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        return TaskMatrix(n_tasks, diagonal=jnp.ones(n_tasks), common=1 / self.mu)
+
+
+class Diagonal(Structure):
+    """A = diag(variances): independent tasks, each with its own scale. A zero leaves a task out of the term."""
+
+    variances: Array = number(_rules.non_negative, ndim=(1,))
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        _check_size(self, len(self.variances), n_tasks, "T variances")
+        return TaskMatrix(n_tasks, diagonal=self.variances)
+
+
+class Fixed(Structure):
+    """Any positive semi-definite T×T matrix A."""
+
+    A: Array = number(_rules.covariance, ndim=(2,))
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        _check_size(self, len(self.A), n_tasks, "a T×T matrix")
+        return TaskMatrix(n_tasks, loadings=matrix_root(self.A))
+
+
+class OutputMetric(Fixed):
+    """A = Θ, the structure that a metric Θ on the outputs states."""
+
+
+class OutputMap(Structure):
+    """A = LL': the tasks are the image, under the T×r matrix L, of r independent functions."""
+
+    L: Array = number(_rules.finite, ndim=(2,))
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        _check_size(self, len(self.L), n_tasks, "a matrix with T rows")
+        return TaskMatrix(n_tasks, loadings=self.L)
+
+
+def _between(ridge: Array, strength: Array) -> Array:
+    """How much more variance a mean of tasks has than a difference, 1/r − 1/(r + s)."""
+    return strength / (ridge * (ridge + strength))
+
+
+class Variance(Structure):
+    """The cost ridge·Σ‖f_t‖² + strength·Σ‖f_t − f̄‖²."""
+
+    ridge: Array = number(_rules.positive, default=1.0)
+    strength: Array = number(_rules.non_negative, default=1.0)
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        diagonal = jnp.full(n_tasks, 1 / (self.ridge + self.strength))
+        return TaskMatrix(n_tasks, diagonal, common=_between(self.ridge, self.strength) / n_tasks)
+
+
+def _group_codes(labels: Any) -> tuple[int, ...]:
+    if isinstance(labels, dict):
+        raise ValueError("labels must list each task's group in order: `[groups[task] for task in data.tasks]`")
+    return tuple(encode(labels, "labels")[1].tolist())
+
+
+def _membership(codes: tuple[int, ...], dtype: Any) -> Array:
+    return jax.nn.one_hot(np.array(codes), max(codes) + 1, dtype=dtype)
+
+
+class Groups(Structure):
+    """The cost ridge·Σ‖f_t‖² + strength·Σ‖f_t − f̄ of its group‖², with a group label per task."""
+
+    labels: Any = static()
+    ridge: Array = number(_rules.positive, default=1.0)
+    strength: Array = number(_rules.non_negative, default=1.0)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "labels", _group_codes(self.labels))
+        super().__post_init__()
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        _check_size(self, len(self.labels), n_tasks, "T labels")
+        members = _membership(self.labels, self.ridge.dtype)
+        loadings = members * root(_between(self.ridge, self.strength) / jnp.sum(members, axis=0))
+        return TaskMatrix(n_tasks, jnp.full(n_tasks, 1 / (self.ridge + self.strength)), loadings=loadings)
+
+    def __repr__(self) -> str:
+        return f"Groups(<{max(self.labels) + 1} groups>, ridge={brief(self.ridge)}, strength={brief(self.strength)})"
+
+
+class Hierarchy(Structure):
+    """Nested groups: each level adds its variance wherever two tasks share a group.
+
+    `levels` holds a label per task for each level, coarsest first; a label is read within its
+    parent group. Add `Common` for the root and `Independent` for the tasks themselves.
+    """
+
+    levels: Any = static()
+    variances: Array = number(_rules.non_negative, default=1.0, ndim=(0, 1))
+
+    def __post_init__(self) -> None:
+        codes = [_group_codes(level) for level in self.levels]
+        if len(set(map(len, codes))) != 1:
+            raise ValueError("Hierarchy: levels must be one or more lists, each with a label per task")
+        paths = (list(zip(*codes[: depth + 1], strict=True)) for depth in range(len(codes)))
+        object.__setattr__(self, "levels", tuple(map(_group_codes, paths)))
+        super().__post_init__()
+        if self.variances.shape not in ((), (len(codes),)):
+            raise ValueError(f"Hierarchy: variances must be one number, or {len(codes)}, one a level")
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        _check_size(self, len(self.levels[0]), n_tasks, "T labels a level")
+        scales = root(jnp.broadcast_to(self.variances, len(self.levels)))
+        blocks = [_membership(level, scales.dtype) * scales[i] for i, level in enumerate(self.levels)]
+        return TaskMatrix(n_tasks, loadings=jnp.hstack(blocks))
+
+    def __repr__(self) -> str:
+        return f"Hierarchy(<{len(self.levels)} levels>, variances={brief(self.variances)})"
+
+
+class Graph(Structure):
+    """The cost ridge·Σ‖f_t‖² + strength·Σ W_ab‖f_a − f_b‖² over the edges a < b of the adjacency matrix W."""
+
+    adjacency: Array = number(_rules.adjacency, ndim=(2,))
+    ridge: Array = number(_rules.positive, default=1.0)
+    strength: Array = number(_rules.non_negative, default=1.0)
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        _check_size(self, len(self.adjacency), n_tasks, "a T×T adjacency matrix")
+        laplacian = jnp.diag(jnp.sum(self.adjacency, axis=1)) - self.adjacency
+        (loadings,), _ = eigen_map(_inverse_root, laplacian, (self.ridge, self.strength))
+        return TaskMatrix(n_tasks, loadings=loadings)
+
+
+def _inverse_root(eigenvalues: Array, parameters: tuple) -> tuple[tuple[Array], None]:
+    ridge, strength = parameters
+    # A Laplacian's zero eigenvalues come out slightly off, which a large strength would magnify.
+    exact = eigenvalues + jax.lax.stop_gradient(without_noise(eigenvalues) - eigenvalues)
+    return ((ridge + strength * exact) ** -0.5,), None
+
+
+class Learned(Structure):
+    """A is learned with the tasks, under a penalty F(A) from `penalties`."""
+
+    penalty: Penalty
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.penalty, Penalty):
+            raise TypeError(f"Learned needs a penalty such as `penalties.Trace(1.0)`; got {self.penalty!r}")
+
+    def factored(self, n_tasks: int) -> TaskMatrix:
+        return TaskMatrix(n_tasks)
+
+    @property
+    def learned(self) -> Penalty:
+        return self.penalty
+
+    def __repr__(self) -> str:
+        return f"Learned({self.penalty!r})"

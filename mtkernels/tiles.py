@@ -1,0 +1,54 @@
+"""Rows packed into equal tiles of one task each, so that ragged tasks make regular arrays."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtkernels._pytree import Array, Node, static
+
+_HEIGHTS = (*range(1, 17), 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
+# Starting on a tile costs about as much as this many rows.
+_OVERHEAD = 8
+
+
+class Tiles(Node):
+    rows: Array  # (tiles, height); the number of rows marks padding
+    task: Array  # (tiles,), sorted; every task has at least one
+    n_tasks: int = static()
+    largest_task: int = static()
+
+    @staticmethod
+    def pack(task: np.ndarray, n_tasks: int) -> Tiles:
+        sizes = np.bincount(task, minlength=n_tasks)
+
+        def counts(height: int) -> np.ndarray:
+            return np.maximum(-(-sizes // height), 1)
+
+        heights = (int(sizes.max()), *_HEIGHTS)
+        height = min(heights, key=lambda height: counts(height).sum() * (height + _OVERHEAD))
+        per_task = counts(height)
+        padding = per_task * height - sizes
+        rows = np.full(per_task.sum() * height, len(task), np.int32)
+        rows[np.arange(len(task)) + np.repeat(np.cumsum(padding) - padding, sizes)] = np.argsort(task, kind="stable")
+        owner = np.repeat(np.arange(n_tasks, dtype=np.int32), per_task)
+        return Tiles(rows.reshape(-1, height), owner, n_tasks, int(sizes.max()))
+
+    def arrange(self, per_row: Array) -> Array:
+        """(rows, …) to (tiles, height, …), with zeros for padding."""
+        return jnp.take(per_row, self.rows, axis=0, mode="fill", fill_value=0)
+
+    def restore(self, tiled: Array, n_rows: int) -> Array:
+        """The inverse of `arrange`."""
+        return jnp.zeros((n_rows, *tiled.shape[2:]), tiled.dtype).at[self.rows].set(tiled, mode="drop")
+
+    def spread(self, per_task: Array) -> Array:
+        """Give each tile its task's value."""
+        return per_task if len(self.task) == self.n_tasks else per_task[self.task]
+
+    def total(self, per_tile: Array) -> Array:
+        """Sum over each task's tiles."""
+        if len(self.task) == self.n_tasks:
+            return per_tile
+        return jax.ops.segment_sum(per_tile, self.task, self.n_tasks, indices_are_sorted=True)
