@@ -73,6 +73,15 @@ def as_weights(weight: Any) -> Array:
     return weight
 
 
+def as_count(value: Any, name: str, least: int = 1) -> int:
+    """A whole number that shapes the computation."""
+    if not is_concrete(value) or np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise ValueError(f"{name} must be one whole number, not traced; got {value!r}")
+    if not least <= value < 2**32 or value != int(value):
+        raise ValueError(f"{name} must be a whole number from {least}; got {value}")
+    return int(value)
+
+
 def column_names(table: Any) -> Labels | None:
     """The columns of a data frame; None for an array."""
     return Labels(table.columns) if hasattr(table, "columns") else None

@@ -1,8 +1,4 @@
-"""Scalar kernels k(x, z): how inputs resemble each other.
-
-Kernels combine with `+` and `*`, scale by a number, and see a subset of columns through `on`.
-A kernel times a structure is a multi-task kernel.
-"""
+"""What a kernel is, and the algebra of kernels: constants, sums, products and subsets of columns."""
 
 from __future__ import annotations
 
@@ -18,22 +14,9 @@ import numpy as np
 
 from mtkernels import _rules
 from mtkernels._inputs import as_inputs
-from mtkernels._linalg import matrix_root, root, safe_sqrt
+from mtkernels._linalg import root
 from mtkernels._precision import cast, precise
-from mtkernels._pytree import Array, Node, is_concrete, number, static
-
-__all__ = [
-    "RBF",
-    "Columns",
-    "Constant",
-    "Kernel",
-    "Linear",
-    "Matern",
-    "Polynomial",
-    "Precomputed",
-    "Product",
-    "Sum",
-]
+from mtkernels._pytree import Array, Node, number, static
 
 
 class Kernel(Node):
@@ -103,32 +86,6 @@ def _flattened(kind: type[Sum | Product], *kernels: Kernel) -> tuple[Kernel, ...
     return tuple(part for kernel in kernels for part in (kernel.parts if isinstance(kernel, kind) else [kernel]))
 
 
-def _check_width(kernel: Kernel, name: str, X: Array) -> None:
-    shape = np.shape(getattr(kernel, name))
-    if shape and shape[0] != X.shape[1]:
-        raise ValueError(f"{type(kernel).__name__}: {name} has shape {shape} but X has {X.shape[1]} columns")
-
-
-class Linear(Kernel):
-    """k(x, z) = x'Sz. `scale` is S: a number, a variance per feature, or a covariance matrix."""
-
-    scale: Array = number(_rules.covariance, default=1.0, ndim=(0, 1, 2))
-
-    def n_features(self, n_columns: int) -> int:
-        return n_columns
-
-    def features(self, X: Array) -> Array:
-        self.check(X)
-        return X @ matrix_root(self.scale) if self.scale.ndim == 2 else X * root(self.scale)
-
-    @property
-    def degree_in_x(self) -> float:
-        return 1
-
-    def check(self, X: Array) -> None:
-        _check_width(self, "scale", X)
-
-
 class Constant(Kernel):
     """k(x, z) = value. Added to another kernel, it gives an intercept."""
 
@@ -146,98 +103,6 @@ class Constant(Kernel):
     @property
     def degree_in_x(self) -> float:
         return 0
-
-
-class Polynomial(Kernel):
-    """k(x, z) = (x'z + offset)^degree."""
-
-    degree: int = static(default=2)
-    offset: Array = number(_rules.non_negative, default=1.0)
-
-    def __post_init__(self) -> None:
-        if not is_concrete(self.degree) or self.degree < 1 or self.degree != int(self.degree):
-            raise ValueError(f"Polynomial: degree must be a whole number from 1, not traced; got {self.degree}")
-        object.__setattr__(self, "degree", int(self.degree))
-        super().__post_init__()
-
-    def matrix(self, X: Array, Z: Array) -> Array:
-        return (X @ Z.T + self.offset) ** self.degree
-
-    def n_features(self, n_columns: int) -> int:
-        return (n_columns + 1) ** self.degree
-
-    def features(self, X: Array) -> Array:
-        return functools.reduce(
-            _row_products, [jnp.pad(X, [(0, 0), (0, 1)], constant_values=root(self.offset))] * self.degree
-        )
-
-    @property
-    def degree_in_x(self) -> float:
-        return self.degree
-
-
-class Stationary(Kernel):
-    """A kernel of the distance alone, with one length scale or one per feature."""
-
-    lengthscale: Array = number(_rules.positive, default=1.0, ndim=(0, 1))
-
-    def profile(self, squared_distance: Array) -> Array:
-        raise NotImplementedError
-
-    def matrix(self, X: Array, Z: Array) -> Array:
-        self.check(X)
-        return self.profile(_squared_distances(X, Z, jnp.broadcast_to(self.lengthscale, X.shape[1:])))
-
-    def check(self, X: Array) -> None:
-        _check_width(self, "lengthscale", X)
-
-
-def _squared_distances(X: Array, Z: Array, lengthscale: Array) -> Array:
-    if X.shape[1] <= 8:  # exact differences are as quick here as a matrix product
-        return sum(((X[:, j, None] - Z[:, j]) / lengthscale[j]) ** 2 for j in range(X.shape[1]))
-    # Centre first, or a large offset swamps the distance when the square is expanded.
-    centre = jax.lax.stop_gradient(jnp.mean(Z, axis=0))
-    X, Z = (X - centre) / lengthscale, (Z - centre) / lengthscale
-    return jnp.maximum(jnp.sum(X**2, axis=1)[:, None] + jnp.sum(Z**2, axis=1) - 2 * X @ Z.T, 0)
-
-
-class RBF(Stationary):
-    """k(x, z) = exp(−‖x − z‖² / 2ℓ²), with one length scale ℓ or one per feature."""
-
-    def profile(self, squared_distance: Array) -> Array:
-        return jnp.exp(-squared_distance / 2)
-
-
-class Matern(Stationary):
-    """The Matérn kernel of smoothness `nu`: 0.5, 1.5 or 2.5."""
-
-    nu: float = static(default=1.5)
-
-    def __post_init__(self) -> None:
-        if not is_concrete(self.nu) or self.nu not in (0.5, 1.5, 2.5):
-            raise ValueError(f"Matern: nu must be 0.5, 1.5 or 2.5 (the limit is RBF), not traced; got {self.nu}")
-        object.__setattr__(self, "nu", float(self.nu))
-        super().__post_init__()
-
-    def profile(self, squared_distance: Array) -> Array:
-        r = safe_sqrt(2 * self.nu * squared_distance)
-        return {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}[self.nu] * jnp.exp(-r)
-
-
-class Precomputed(Kernel):
-    """X is the kernel matrix itself: n×n to fit, and (new rows)×n to predict."""
-
-    def matrix(self, X: Array, Z: Array) -> Array:
-        return X
-
-    def diagonal(self, X: Array) -> Array:
-        raise ValueError("Precomputed() does not hold k(x, x) for new inputs")
-
-    def check(self, X: Array) -> None:
-        if X.shape[0] != X.shape[1]:
-            raise ValueError(f"with Precomputed(), X must be the square kernel matrix; got shape {X.shape}")
-        if is_concrete(X) and not _rules.covariance(np.asarray(X))[0]:
-            raise ValueError("with Precomputed(), X must be symmetric and positive semi-definite")
 
 
 class _Combination(Kernel):
@@ -290,7 +155,7 @@ class Product(_Combination):
         return None if widths is None else math.prod(widths)
 
     def features(self, X: Array) -> Array:
-        return functools.reduce(_row_products, (part.features(X) for part in self.parts))
+        return functools.reduce(row_products, (part.features(X) for part in self.parts))
 
     @property
     def degree_in_x(self) -> float:
@@ -300,7 +165,7 @@ class Product(_Combination):
         return " * ".join(map(repr, self.parts))
 
 
-def _row_products(left: Array, right: Array) -> Array:
+def row_products(left: Array, right: Array) -> Array:
     return (left[:, :, None] * right[:, None, :]).reshape(len(left), left.shape[1] * right.shape[1])
 
 
