@@ -1,0 +1,68 @@
+"""The weights and intercepts of a linear fit, in the units of X."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._precision import precise
+from mtkernels._pytree import Array, Node
+from mtkernels.fitting.result import Fit, FittedTerm
+from mtkernels.kernels import Kernel
+
+
+class LinearWeights(Node):
+    """Task t predicts `x @ weights[t] + intercepts[t]`. A grid's axes come first.
+
+    Attributes:
+        weights: (T, d), rows in the order of `fit.tasks`.
+        intercepts: (T,); zero unless the kernel has a constant part.
+        shared: (d,), the part of `weights` that all tasks share and an unseen task gets, as w₀ in
+            w_t = w₀ + v_t. None if the structure has no shared part.
+        shared_intercept: likewise for `intercepts`.
+    """
+
+    weights: Array
+    intercepts: Array
+    shared: Array | None
+    shared_intercept: Array | None
+
+
+@precise
+def linear_weights(fit: Fit) -> LinearWeights:
+    """The weights and intercepts of a fit, or a grid of fits, whose functions are linear in x.
+
+    They are summed over the model's terms, with the kernels' scales and column subsets applied.
+    """
+    if not isinstance(fit, Fit):
+        raise TypeError(f"linear_weights needs a fit, as `fit` returns it; got {type(fit).__name__}")
+    for kernel in fit.model.kernels:
+        if kernel.degree_in_x > 1:
+            raise ValueError(f"{kernel!r} is not linear in x, so the fit has no weights; use `predict_terms`")
+    return _of_grid(fit.unnamed())
+
+
+@jax.jit
+def _of_grid(fits: Fit) -> LinearWeights:
+    return fits.map_points(_of_one)
+
+
+def _of_one(fit: Fit) -> LinearWeights:
+    terms = [_of_term(kernel, term, fit) for kernel, term in zip(fit.model.kernels, fit.terms, strict=True)]
+    weights, intercepts = jax.tree.map(lambda *parts: sum(parts), *terms)
+    if all(term.shared is None for term in fit.terms):
+        return LinearWeights(weights[:-1], intercepts[:-1], None, None)
+    return LinearWeights(weights[:-1], intercepts[:-1], weights[-1], intercepts[-1])
+
+
+def _of_term(kernel: Kernel, term: FittedTerm, fit: Fit) -> tuple[Array, Array]:
+    """The slope and the value at x = 0 of each task's function, and last of the shared one."""
+
+    def value(x: Array, coefficients: Array) -> Array:
+        basis = kernel.features(x[None]) if term.explicit else kernel.matrix(x[None], fit.inputs)
+        return basis[0] @ coefficients
+
+    shared = jnp.zeros_like(term.coefficients[0]) if term.shared is None else term.shared
+    origin = jnp.zeros(fit.n_columns, term.coefficients.dtype)
+    values, slopes = jax.vmap(jax.value_and_grad(value), (None, 0))(origin, jnp.vstack([term.coefficients, shared]))
+    return slopes, values
