@@ -1,0 +1,67 @@
+"""Features that all tasks share: selected from those given, or learned as combinations of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax.numpy as jnp
+
+from mtkernels import _rules
+from mtkernels._pytree import Array, number, static
+from mtkernels.penalties.base import Dual
+from mtkernels.penalties.direct import DirectPenalty, Shrunk
+from mtkernels.penalties.named import Trace
+from mtkernels.task_matrix import LearnedMatrix
+
+
+class FeatureLearning(Trace):
+    """Multi-task feature learning (Argyriou, Evgeniou and Pontil): tasks share a few directions of the input.
+
+    It amounts to 2√(λ·weight) times the nuclear norm of the weights, and so is `Trace` seen from the side of
+    the features. `relations.feature_matrix` reads the learned D.
+    """
+
+
+class FeatureVariances(LearnedMatrix):
+    """Independent tasks, with a variance for each feature in `core`. As one T×T matrix, it is their mean."""
+
+    n_tasks: int = static(default=0)
+
+    def variances(self) -> Array:
+        return jnp.full(self.n_tasks, jnp.mean(self.core))
+
+    def dense(self) -> Array:
+        return jnp.diag(self.variances())
+
+
+class FeatureSelection(DirectPenalty):
+    """Shared feature selection: each feature is used by all tasks or by none.
+
+    Feature j gets the structure a_j·I at the cost weight·a_j. That amounts to the l2,1 penalty
+    2√(λ·weight)·Σ_j‖W[:, j]‖ on the T×d weights. The kernel must have a finite feature map, as `Linear` has.
+    `relations.selected_features` reads the result.
+    """
+
+    weight: Array = number(_rules.positive, default=1.0)
+
+    needs_weights: ClassVar[bool] = True
+
+    def value(self, A: Array) -> Array:
+        raise ValueError("FeatureSelection penalises the features' variances, and has no value at a task matrix")
+
+    def times(self, weight: Array) -> FeatureSelection:
+        return FeatureSelection(self.weight * FeatureSelection(weight).weight)
+
+    def blank(self, functions: Array) -> FeatureVariances:
+        return FeatureVariances(jnp.zeros_like(functions[0]), n_tasks=len(functions))
+
+    def shrink(self, point: Array, products: Callable, lam: Array, shift: Array, last: LearnedMatrix) -> Shrunk:
+        # The features' variances play the part that A's eigenvalues have under `Trace`.
+        b = jnp.sum(point**2, axis=0)
+        a = Trace(self.weight).eigen_step(b, lam, shift)
+        norm = jnp.sum(a * b / (a + shift) ** 2)
+        return Shrunk(point * (a / (a + shift))[None], last.replace(core=a), norm, self.weight * jnp.sum(a))
+
+    def dual_at(self, representers: Array, lam: Array) -> Dual:
+        return Trace(self.weight).eigen_dual(lam * jnp.sum(representers**2, axis=0))
