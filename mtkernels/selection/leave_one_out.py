@@ -1,0 +1,208 @@
+"""Exact leave-one-out for the squared loss with a given A, from one factorisation.
+
+With S = diag(√w) and M = I + SGS/λ, the residuals r of a block i of entries, under the fit that
+leaves the block out, solve (M⁻¹)ᵢᵢ·Sr = (M⁻¹Sy)ᵢ. A block is one entry, or a row of wide data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtkernels._linalg import add_diagonal, rebuild, safe_sqrt
+from mtkernels._precision import precise
+from mtkernels._pytree import Array, all_conditions_hold
+from mtkernels.data import Data
+from mtkernels.fitting.fit import Job, checked
+from mtkernels.fitting.targets import for_loss
+from mtkernels.gram import Gram, build_gram
+from mtkernels.gram.arrow import ArrowSystem
+from mtkernels.gram.dense import DenseGram
+from mtkernels.gram.features import FeatureGram
+from mtkernels.gram.kronecker import KroneckerGram
+from mtkernels.model import Model
+from mtkernels.task_matrix import TaskMatrix
+
+# Rows, or points of a grid, are taken in batches of about this many numbers.
+_BATCH_NUMBERS = 2**21
+
+
+@precise
+def leave_one_out_residuals(model: Model, data: Data) -> Array:
+    """y − f for each entry, where f is fitted without that entry's row; 0 where the weight is 0.
+
+    It is shaped like `data.y`, and differentiable in every number of the model.
+    """
+    model = checked(model, data)
+    require_closed_form(model)
+    for kernel in model.kernels:
+        kernel.check(data.inputs)
+    data = for_loss(data, model.loss)[0].unnamed()
+    return _from_data(model, data)
+
+
+@precise
+def leave_one_out_error(model: Model, data: Data) -> Array:
+    """Σw·r²/Σw over the `leave_one_out_residuals` r: the score of `cross_validate(folds="loo")`."""
+    return jnp.average(leave_one_out_residuals(model, data) ** 2, weights=data.weight)
+
+
+def require_closed_form(model: Model) -> None:
+    if not model.loss.quadratic or model.learns_structure:
+        part = "a Learned structure" if model.learns_structure else repr(model.loss)
+        raise ValueError(
+            f"leave-one-out has a closed form for the squared loss with a given A, and none for {part}; "
+            "use folds=10, or folds=np.arange(n) to refit once for each row"
+        )
+
+
+def residuals_of_each(models: list[Model], job: Job) -> Iterator[np.ndarray]:
+    """The residuals of concrete models that the job can run, from what it has already computed."""
+    gram, data = job.gram, job.data.unnamed()
+    if _is_separable(gram):
+        count = -(-len(models) * data.y.size // _BATCH_NUMBERS)
+        size = -(-len(models) // count)
+        for start in range(0, len(models), size):
+            batch = models[start : start + size]
+            stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *batch, *batch[:1] * (size - len(batch)))
+            yield from np.asarray(_separable_batch(stacked, gram))[: len(batch)]
+        return
+    if type(gram) not in (FeatureGram, DenseGram):
+        gram = _exact_gram(models[0], data)
+    for model in models:
+        yield np.asarray(_residuals(model, data, gram))
+
+
+@jax.jit
+def _exact_gram(model: Model, data: Data) -> Gram:
+    return build_gram(model, data, exact=True)
+
+
+@jax.jit
+def _from_data(model: Model, data: Data) -> Array:
+    return jnp.where(all_conditions_hold((model, data)), _residuals(model, data, _exact_gram(model, data)), jnp.nan)
+
+
+@jax.jit
+def _residuals(model: Model, data: Data, gram: Any) -> Array:
+    gram = gram.with_tasks(model.given(data.n_tasks))
+    if isinstance(gram, FeatureGram):
+        return jnp.where(data.weight > 0, gram.restore(_from_features(gram, model.lam), len(data.y)), 0)
+    root = safe_sqrt(gram.weight)
+    if _is_separable(gram):
+        K = root[:, :1] * gram.matrices[0] * root[:, 0]
+        return _unweighted(_separable(K, gram.tasks[0].dense(K.dtype) / model.lam, root * gram.y), root)
+    return _unweighted(_dense(gram, model.lam, root * gram.y), root)
+
+
+def _is_separable(gram: Gram) -> bool:
+    return isinstance(gram, KroneckerGram) and gram.complete and len(gram.tasks) == 1
+
+
+def _unweighted(whitened: Array, root: Array) -> Array:
+    return jnp.where(root > 0, whitened / jnp.where(root > 0, root, 1), 0)
+
+
+def _dense(gram: Any, lam: Array, target: Array) -> Array:
+    system = gram.factor(1 / lam, repeated=True)
+    solved, inverse_root = system.inverse(target), system.factor.triangle
+    if target.ndim == 2:
+        columns = inverse_root.reshape(-1, *target.shape)
+        return jnp.linalg.solve(jnp.einsum("kns,knt->nst", columns, columns), solved[..., None])[..., 0]
+    diagonal = jnp.sum(inverse_root**2, axis=-2)
+    if system.rows is not None:
+        diagonal = jnp.ones_like(target).at[system.rows].set(diagonal, mode="drop")
+    return solved / diagonal
+
+
+def _from_features(gram: FeatureGram, lam: Array) -> Array:
+    """Through the hat matrix H = Ψ(I + Ψ'WΨ/λ)⁻¹Ψ'W/λ, whose blocks give (I − Hᵢᵢ)r = (y − f)ᵢ."""
+    system = gram.factor(1 / lam, repeated=True)
+    errors = gram.y - gram.values(gram.solve(system, gram.represent(gram.weight * gram.y / lam)))
+    width = sum(term.shape[-1] * (1 + A.rank) for term, A in zip(gram.features, gram.tasks, strict=True))
+
+    def of_tile(tile: tuple) -> Array:
+        features, weight, error, task = tile
+        own, shared = _posterior_root(system, gram.tasks, features, task)
+        return error / (1 - weight / lam * (jnp.sum(own**2, axis=-1) + jnp.sum(shared**2, axis=-1)))
+
+    def of_row(row: tuple) -> Array:
+        features, weight, error = row
+        own, shared = jax.vmap(lambda task: _posterior_root(system, gram.tasks, features, task))(jnp.arange(len(error)))
+        hat = add_diagonal(shared @ shared.T, jnp.sum(own**2, axis=-1)) * weight / lam
+        return jnp.linalg.solve(add_diagonal(-hat, 1.0), error)
+
+    entries, length = (gram.features, gram.weight, errors), errors.shape[1]
+    batch_size = min(max(_BATCH_NUMBERS // (length * (width + length)), 1), len(errors))
+    if gram.tiles is None:
+        return jax.lax.map(of_row, entries, batch_size=batch_size)
+    return jax.lax.map(of_tile, (*entries, gram.tiles.task), batch_size=batch_size)
+
+
+def _posterior_root(
+    system: ArrowSystem, tasks: tuple[TaskMatrix, ...], features: tuple[Array, ...], task: Array
+) -> tuple[Array, Array]:
+    """L⁻¹ψ at inputs of one task, as the part in the task's own block and the part in the shared one."""
+    own = shared = features[0][..., :0]
+    if system.own is not None:
+        scaled = [term * A.own_scale[task] for term, A in zip(features, tasks, strict=True) if A.diagonal is not None]
+        own = jnp.concatenate(scaled, axis=-1) @ system.own.triangle[task].T
+    if system.shared is not None:
+        rest = {q: features[q] - (own @ system.links[q][task] if system.links else 0) for q in system.couplings}
+        coupled = [jnp.kron(system.couplings[q][task], term) for q, term in rest.items()]
+        shared = jnp.concatenate(coupled, axis=-1) @ system.shared.triangle.T
+    return own, shared
+
+
+def _spectrum(matrix: Array) -> tuple[Array, Array]:
+    eigenvalues, vectors = jnp.linalg.eigh(matrix)
+    return jnp.maximum(eigenvalues, 0), vectors
+
+
+def _in_eigenbasis(s: Array, U: Array, a: Array, rotated: Array) -> tuple[Array, Array]:
+    """M⁻¹Y and M⁻¹'s diagonal for M = I + aK, K = U diag(s) U', from U'Y; a row for each value in `a`."""
+    shrink = 1 / (1 + a[..., None] * s)
+    return (shrink * rotated) @ U.T, shrink @ (U**2).T
+
+
+@jax.jit
+def _separable_batch(models: Model, gram: Any) -> Array:
+    """Stacked models under one decomposed kernel, as two matrix products."""
+    a, V = jax.vmap(lambda model: _spectrum(model.given(gram.n_tasks)[0].dense(gram.y.dtype) / model.lam))(models)
+    root = safe_sqrt(gram.weight)
+    rotated = V.mT @ ((root * gram.y).T @ gram.eigenvectors)
+    solved, diagonal = _in_eigenbasis(gram.eigenvalues, gram.eigenvectors, a, rotated)
+    return _unweighted((V @ (solved / diagonal)).mT, root)
+
+
+@jax.custom_jvp
+def _separable(K: Array, A: Array, Y: Array) -> Array:
+    """For M = I + K ⊗ A, whose blocks are diagonal in the eigenbasis of A."""
+    (s, U), (a, V) = _spectrum(K), _spectrum(A)
+    solved, diagonal = _in_eigenbasis(s, U, a, (Y @ V).T @ U)
+    return (V @ (solved / diagonal)).T
+
+
+@_separable.defjvp
+def _separable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # From dM⁻¹ = −M⁻¹·dM·M⁻¹, since the derivative of `eigh` is NaN at repeated eigenvalues.
+    (K, A, Y), (dK, dA, dY) = primals, tangents
+    (s, U), (a, V) = _spectrum(K), _spectrum(A)
+    solved, diagonal = _in_eigenbasis(s, U, a, (Y @ V).T @ U)
+    residuals, shrink, dA = solved / diagonal, 1 / (1 + a[:, None] * s), V.T @ dA @ V
+    moved = (dY @ V).T - a[:, None] * solved @ dK - dA @ (solved @ K)
+
+    @jax.checkpoint  # keeps one n×n inverse at a time
+    def through_blocks(task: tuple) -> tuple[Array, Array]:
+        variance, own_shrink, couplings = task
+        inverse = rebuild(U, own_shrink)
+        from_kernel = variance * jnp.sum((inverse @ dK) * inverse, axis=1)
+        return from_kernel, couplings @ (residuals * ((shrink * own_shrink * s) @ (U**2).T))
+
+    from_kernel, from_tasks = jax.lax.map(through_blocks, (a, shrink, dA))
+    change = (shrink * (moved @ U)) @ U.T + from_kernel * residuals + from_tasks
+    return (V @ residuals).T, (V @ (change / diagonal)).T
