@@ -1,0 +1,104 @@
+"""Every type that a file may name. The names are part of the format: keep them when code moves."""
+
+import datetime
+import decimal
+import fractions
+import pathlib
+import uuid
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from mtkernels import kernels, losses, model, penalties, structures
+from mtkernels._optional import require
+from mtkernels._pytree import Node
+from mtkernels.data import Names
+from mtkernels.fitting.result import Fit, FittedTerm
+from mtkernels.labels import Labels
+from mtkernels.penalties.base import Scaled
+from mtkernels.penalties.sparse import SparseSum
+from mtkernels.penalties.spectral import ScaledSpectral, SpectralSum
+from mtkernels.solvers.driver import History
+from mtkernels.task_matrix import LearnedMatrix
+
+
+def _public(prefix: str, module: ModuleType) -> dict[str, type]:
+    members = {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
+    return {name: member for name, member in members.items() if isinstance(member, type) and issubclass(member, Node)}
+
+
+PARTS: dict[str, type] = {
+    "Model": model.Model,
+    "Fit": Fit,
+    **_public("kernels", kernels),
+    **_public("structures", structures),
+    **_public("penalties", penalties),
+    **_public("losses", losses),
+    "sum of terms": model.MultiTaskKernel,
+    "term": model.Term,
+    "sum of structures": model.StructureSum,
+    "scaled structure": model.ScaledStructure,
+    "scaled penalty": Scaled,
+    "scaled spectral penalty": ScaledSpectral,
+    "sum of spectral penalties": SpectralSum,
+    "sum with a sparse penalty": SparseSum,
+    "fitted term": FittedTerm,
+    "learned matrix": LearnedMatrix,
+    "history": History,
+    "names": Names,
+}
+
+
+class Plain(NamedTuple):
+    """A type that is stored as a few simpler values."""
+
+    matches: Callable[[Any], bool]
+    take_apart: Callable[[Any], Any]
+    put_together: Callable[[tuple], Any]
+
+
+def _instance_of(kind: type) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, kind)
+
+
+def _text(kind: type, write: Callable[[Any], str], read: Callable[[str], Any]) -> Plain:
+    return Plain(_instance_of(kind), lambda value: [write(value)], lambda items: read(*items))
+
+
+def _pandas(name: str, take_apart: Callable[[Any], Any], build: Callable[..., Any]) -> Plain:
+    return Plain(
+        lambda value: type(value).__module__.startswith("pandas") and type(value).__name__ == name,
+        take_apart,
+        lambda items: build(require("pandas", "frames"), *items),
+    )
+
+
+# Subclasses come before their bases: a Timestamp is a datetime, and a datetime is a date.
+PLAIN: dict[str, Plain] = {
+    "labels": Plain(_instance_of(Labels), lambda labels: labels.values, Labels),
+    "list": Plain(_instance_of(list), list, list),
+    "dict": Plain(_instance_of(dict), dict.items, dict),
+    "frozenset": Plain(_instance_of(frozenset), list, frozenset),
+    "float": _text(float, str, float),  # infinities and NaN, which JSON lacks
+    "bytes": _text(bytes, bytes.hex, bytes.fromhex),
+    "pandas.Timestamp": _pandas("Timestamp", lambda t: [t.isoformat()], lambda pd, text: pd.Timestamp(text)),
+    "pandas.Timedelta": _pandas("Timedelta", lambda t: [t.value], lambda pd, ns: pd.Timedelta(ns)),
+    "pandas.Period": _pandas("Period", lambda p: [p.ordinal, p.freqstr], lambda pd, n, f: pd.Period(ordinal=n, freq=f)),
+    "pandas.Interval": _pandas("Interval", lambda i: [i.left, i.right, i.closed], lambda pd, *ends: pd.Interval(*ends)),
+    "datetime": _text(datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": _text(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": _text(datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "timedelta": Plain(
+        _instance_of(datetime.timedelta),
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda items: datetime.timedelta(*items),
+    ),
+    "decimal": _text(decimal.Decimal, str, decimal.Decimal),
+    "fraction": Plain(
+        _instance_of(fractions.Fraction),
+        fractions.Fraction.as_integer_ratio,
+        lambda items: fractions.Fraction(items[0], items[1]),
+    ),
+    "uuid": _text(uuid.UUID, str, uuid.UUID),
+    "path": _text(pathlib.PurePath, pathlib.PurePath.as_posix, pathlib.Path),
+}
