@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: $(VENV)/library
 	$(BIN)/python -m mtkernels
@@ -14,6 +14,9 @@ lint: $(VENV)/tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/tests
+	$(BIN)/python docs/build_api.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

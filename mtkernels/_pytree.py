@@ -132,6 +132,12 @@ def is_concrete(*trees: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def form(tree: Any) -> tuple:
+    """What compiled code depends on: the classes, static fields, shapes and dtypes."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
 def nodes(tree: Any) -> Iterator[Node]:
     """Every part in a tree, outermost first."""
     if isinstance(tree, Node):

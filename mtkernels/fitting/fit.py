@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtkernels._precision import cast, precise
-from mtkernels._pytree import Array, Node, all_conditions_hold, choose, is_concrete
+from mtkernels._pytree import Array, Node, all_conditions_hold, choose, form, is_concrete
 from mtkernels._warnings import ConvergenceWarning, warn
 from mtkernels.data import Data
 from mtkernels.fitting.derivatives import solve
@@ -110,10 +110,6 @@ class Job(Node):
         return result.replace(model=model, inputs=inputs, names=self.data.names, class_values=self.class_values)
 
     def accepts(self, start: Iterate | None) -> bool:
-        def form(tree: Any) -> tuple:
-            leaves, structure = jax.tree.flatten(tree)
-            return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
-
         return form(start) == form(self.blank)
 
     def start_from(self, model: Model, init: Fit) -> Iterate:

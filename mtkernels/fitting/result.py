@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mtkernels._memory import refuse_if_too_large
 from mtkernels._precision import precise
 from mtkernels._pytree import Array, Node, brief, is_concrete, static
 from mtkernels.data import Names
+from mtkernels.frames import grid_frame
 from mtkernels.model import Model
 from mtkernels.solvers.driver import History
 from mtkernels.solvers.problem import Iterate
@@ -37,6 +39,7 @@ class Fit(Node):
         converged: whether the gap (or without one, stationarity) came within `tol`.
         steps: the solver's iterations.
         history: the objective and gap at each check, if asked for.
+        parameters: from a sweep, the value of each of its axes.
     """
 
     model: Model
@@ -52,10 +55,14 @@ class Fit(Node):
     state: Iterate | None  # for warm starts; grids drop it
     names: Names
     n_columns: int = static()
+    parameters: dict[str, Array] | None = None
 
     @property
     def A(self) -> Any:
         """The T×T task matrix, given and learned parts together; a tuple for a model of several terms."""
+        size = 2 * len(self.terms) * self.objective.size * self.n_tasks**2 * self.objective.dtype.itemsize
+        mend = "read it from one fit of the grid, or use `predict`, which does not need it"
+        refuse_if_too_large(size, f"A, which is {self.n_tasks:,} × {self.n_tasks:,},", mend)
         matrices = _task_matrices(self.unnamed())
         return matrices[0] if len(matrices) == 1 else matrices
 
@@ -87,9 +94,14 @@ class Fit(Node):
         hint = "; to predict for a new task the structure needs a shared part, such as Common or SharedMean"
         return self.names.tasks.index(labels, allow_unseen=shared, hint=hint)
 
+    def to_frame(self) -> Any:
+        """A pandas data frame with a row per point of the grid."""
+        columns = {name: getattr(self, name) for name in ("objective", "gap", "converged", "steps")}
+        return grid_frame(self.shape, dict(self.parameters or {}), columns)
+
     def unnamed(self) -> Fit:
         """The numbers that predictions need, to pass to compiled code."""
-        return self.replace(names=None, state=None, history=None)
+        return self.replace(names=None, state=None, history=None, parameters=None)
 
     def map_points(self, function: Callable[[Fit], Any]) -> Any:
         """In traced code, apply `function` to each fit of the grid in turn and stack the results."""

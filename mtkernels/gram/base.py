@@ -81,6 +81,11 @@ class Gram(Node):
         products = first @ second.T
         return (products + products.T) / 2
 
+    def covector(self, functions: Array) -> Array:
+        """The array whose dot product with any functions is their summed inner product with these."""
+        first, second = self.halves(functions)
+        return functions if self.explicit else jnp.hstack([second, first]) / 2
+
     def squared_norm(self, functions: Array) -> Array:
         return jnp.vdot(*self.halves(functions))
 
@@ -122,10 +127,11 @@ class Gram(Node):
         """What `regress` needs of its target, so that a constant target is read once."""
         raise NotImplementedError
 
-    def regress(self, system: System, load: Any, offsets: tuple[Array | None, ...]) -> tuple[Theta, Array]:
+    def regress(self, system: System, load: Any, offsets: tuple[Array | None, ...], guess: Theta) -> tuple[Theta, Array]:
         """Minimise ‖f − target‖²_H + ‖θ‖², for f = Ψθ plus each term's `offsets` and H from the metric.
 
         Returns θ, and f wherever the metric is positive. A term with offsets must have a diagonal.
+        An iterative system starts from `guess`.
         """
         raise NotImplementedError
 

@@ -118,7 +118,7 @@ class DenseGram(Gram):
     def load(self, target: Array) -> Array:
         return target
 
-    def regress(self, system: KernelSystem, load: Array, offsets: tuple) -> tuple[Array, Array]:
+    def regress(self, system: KernelSystem, load: Array, offsets: tuple, guess: Array) -> tuple[Array, Array]:
         c = _through(system, load - sum(self.apply(q, term) for q, term in enumerate(offsets) if term is not None))
         # At the minimum c = H(target − f), which gives f without a product with G.
         H = system.curvature.root**2

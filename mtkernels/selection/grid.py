@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtkernels._pytree import is_concrete
+from mtkernels._inputs import namespace
+from mtkernels._pytree import form, is_concrete
 from mtkernels.data import Data
 from mtkernels.fitting.fit import Job, checked
 from mtkernels.fitting.result import Fit
@@ -52,24 +54,32 @@ class Grid:
         """The axes' values at a point."""
         return {name: values[i] for (name, values), i in zip(self.axes.items(), point, strict=True)}
 
+    def coordinates(self) -> dict[str, Any]:
+        """Each axis's value at every point. Values that are not plain numbers are given by position."""
+        coordinates = {}
+        for (name, values), positions in zip(self.axes.items(), np.indices(self.shape), strict=True):
+            plain = all(isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0 for value in values)
+            coordinates[name] = namespace(values).asarray(values)[positions] if plain else positions
+        return coordinates
+
     def models(self, data: Data) -> dict[Point, Model]:
         """Every point's model, checked, in an order where each is next to the last."""
         return {point: checked(self.build(**self.at(point), **self.fixed), data) for point in _snake(self.shape)}
 
 
-def fit_each(models: dict[Point, Model], data: Data, **options: Any) -> Iterator[tuple[Point, Fit, Job]]:
-    """Fit concrete models one at a time, each starting from the last.
-
-    Models with the same kernels are taken together, and share their features or decomposed matrices.
-    """
+def sharing_work(models: dict[Point, Model]) -> list[list[Point]]:
+    """The points in groups whose models have one form and the same kernels, and so can share a `Job`."""
     groups: dict[Any, list[Point]] = {}
     for point, model in models.items():
         kernels = tuple(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(model.kernels))
-        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(model))
-        groups.setdefault((jax.tree.structure(model), shapes, kernels), []).append(point)
+        groups.setdefault((form(model), kernels), []).append(point)
+    return list(groups.values())
 
+
+def fit_each(models: dict[Point, Model], data: Data, **options: Any) -> Iterator[tuple[Point, Fit, Job]]:
+    """Fit concrete models one at a time, each starting from the last."""
     start = None
-    for points in groups.values():
+    for points in sharing_work(models):
         job = None  # lets go of the last kernel matrices before the next are built
         job = Job.of(models[points[0]], data, **options)
         start = start if job.accepts(start) else None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtkernels._precision import precise
-from mtkernels._pytree import is_concrete
+from mtkernels._memory import refuse_if_too_large
+from mtkernels._progress import progress
+from mtkernels._pytree import form, is_concrete
 from mtkernels.data import Data
 from mtkernels.fitting.fit import fit, warn_unless_converged
 from mtkernels.fitting.result import Fit
@@ -47,14 +51,19 @@ def sweep(
     grid = Grid.of(model, parameters, options)
     # The model function may also close over traced values.
     if is_concrete(data, parameters, options) and is_concrete(models := precise(grid.models)(data)):
-        return _on_host(models, data, grid.shape, options)
+        fits = _on_host(models, data, grid.shape, options)
+    else:
+        fits = _mapped(grid, data, options)
+    # Unlike a dict, an OrderedDict keeps the axes' order when JAX flattens it.
+    return fits.replace(parameters=OrderedDict(grid.coordinates()))
 
+
+def _mapped(grid: Grid, data: Data, options: dict[str, Any]) -> Fit:
     def fit_at(*values: Any) -> Fit:
-        return fit(model(**dict(zip(grid.axes, values, strict=True)), **grid.fixed), data, **options).replace(
-            state=None
-        )
+        model = grid.build(**dict(zip(grid.axes, values, strict=True)), **grid.fixed)
+        return fit(model, data, **options).replace(state=None, inputs=None)
 
-    mapped: Callable[..., Fit] = lambda *values: fit_at(*values).replace(inputs=None)  # noqa: E731
+    mapped: Callable[..., Fit] = fit_at
     for axis in reversed(range(len(grid.axes))):
         mapped = jax.vmap(mapped, tuple(0 if other == axis else None for other in range(len(grid.axes))))
     fits = mapped(*map(jnp.asarray, grid.axes.values()))
@@ -63,21 +72,20 @@ def sweep(
 
 @precise
 def _on_host(models: dict[Point, Model], data: Data, shape: tuple[int, ...], options: dict[str, Any]) -> Fit:
-    forms = {(jax.tree.structure(model), *(leaf.shape for leaf in jax.tree.leaves(model))) for model in models.values()}
-    if len(forms) > 1:
+    if len(set(map(form, models.values()))) > 1:
         raise ValueError(
             "a sweep stacks its fits, so its parameters may change numbers only, and not the model's form "
             "(a class, a degree, a shape); loop over the forms, or compare them with `cross_validate`"
         )
     stacked = None
-    for point, result, job in fit_each(models, data, **options):
-        arrays = result.replace(model=None, inputs=None)
-        if stacked is None:
-            stacked = jax.tree.map(lambda leaf: np.empty(shape + leaf.shape, leaf.dtype), arrays)
-        for whole, leaf in zip(jax.tree.leaves(stacked), jax.tree.leaves(arrays), strict=True):
-            whole[point] = leaf
-        stop = job.stop
-        del job
+    with progress(len(models), "sweep") as advance:
+        for point, result, job in fit_each(models, data, **options):
+            arrays, stop = result.replace(model=None, inputs=None), job.stop
+            del job  # its kernel matrices go before the next are built
+            stacked = stacked or _room_for(arrays, shape)
+            for whole, leaf in zip(jax.tree.leaves(stacked), jax.tree.leaves(arrays), strict=True):
+                whole[point] = leaf
+            advance()
 
     def stack(*leaves: np.ndarray) -> np.ndarray:
         if all(np.array_equal(leaf, leaves[0]) for leaf in leaves):
@@ -90,3 +98,10 @@ def _on_host(models: dict[Point, Model], data: Data, shape: tuple[int, ...], opt
     )
     warn_unless_converged(fits, stop)
     return fits
+
+
+def _room_for(one: Fit, shape: tuple[int, ...]) -> Fit:
+    size = 2 * math.prod(shape) * sum(leaf.nbytes for leaf in jax.tree.leaves(one))
+    mend = "sweep fewer points at a time, or use `cross_validate`, which keeps only scores"
+    refuse_if_too_large(size, f"keeping {math.prod(shape):,} fits", mend)
+    return jax.tree.map(lambda leaf: np.empty(shape + leaf.shape, leaf.dtype), one)

@@ -1,0 +1,54 @@
+"""Anderson acceleration of a fixed-point map that never lengthens its own residual."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._linalg import add_diagonal
+from mtkernels._precision import epsilon, tiny
+from mtkernels._pytree import Array, Node
+
+_MEMORY = 6
+
+
+class Anderson(Node):
+    """A ring of the latest images g(x) and residuals g(x) − x, with the residuals' inner products."""
+
+    images: Any
+    residuals: Any
+    products: Array
+    count: Array
+
+    @staticmethod
+    def empty(x: Any, dtype: Any) -> Anderson:
+        ring = jax.tree.map(lambda leaf: jnp.zeros((_MEMORY, *leaf.shape), dtype), x)
+        return Anderson(ring, ring, jnp.zeros((_MEMORY, _MEMORY), dtype), jnp.zeros((), jnp.int32))
+
+    def extrapolate(self, x: Any, image: Any, covector: Callable[[Any], Any]) -> tuple[Anderson, Any]:
+        """The next point, given that the map took x to `image`. <a, b> is the dot product of a and covector(b)."""
+        now, last = self.count % _MEMORY, (self.count - 1) % _MEMORY
+        residual = jax.tree.map(jnp.subtract, image, x)
+        images = jax.tree.map(lambda ring, leaf: ring.at[now].set(leaf), self.images, image)
+        residuals = jax.tree.map(lambda ring, leaf: ring.at[now].set(leaf), self.residuals, residual)
+        pairs = zip(jax.tree.leaves(residuals), jax.tree.leaves(covector(residual)), strict=True)
+        row = sum(ring.reshape(_MEMORY, -1) @ leaf.ravel() for ring, leaf in pairs)
+        slots = jnp.arange(_MEMORY)
+        is_now = slots == now
+        products = jnp.where(is_now, row[:, None], jnp.where(is_now[:, None], row, self.products))
+
+        # Least squares over the differences from the newest residual, damped towards the plain step.
+        older = (slots < self.count) & ~is_now
+        differences = jnp.where(older & older[:, None], products - row - row[:, None] + row[now], 0)
+        damping = epsilon(row) ** 0.6 * (jnp.trace(differences) + row[now]) + tiny(row)
+        weights = jnp.linalg.solve(add_diagonal(differences, damping), jnp.where(older, row[now] - row, 0))
+        weights += is_now * (1 - jnp.sum(weights))
+
+        # A jump that lengthened the residual is undone, and the memory cleared.
+        kept = (self.count < 2) | (row[now] <= self.products[last, last])
+        weights = jnp.where(kept & jnp.all(jnp.isfinite(weights)), weights, jnp.where(kept, is_now, slots == last))
+        following = jax.tree.map(lambda ring: jnp.tensordot(weights, ring, 1), images)
+        return Anderson(images, residuals, products, jnp.where(kept, self.count + 1, 0)), following
