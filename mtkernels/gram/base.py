@@ -127,7 +127,9 @@ class Gram(Node):
         """What `regress` needs of its target, so that a constant target is read once."""
         raise NotImplementedError
 
-    def regress(self, system: System, load: Any, offsets: tuple[Array | None, ...], guess: Theta) -> tuple[Theta, Array]:
+    def regress(
+        self, system: System, load: Any, offsets: tuple[Array | None, ...], guess: Theta
+    ) -> tuple[Theta, Array]:
         """Minimise ‖f − target‖²_H + ‖θ‖², for f = Ψθ plus each term's `offsets` and H from the metric.
 
         Returns θ, and f wherever the metric is positive. A term with offsets must have a diagonal.

@@ -87,7 +87,9 @@ class FeatureGram(Gram):
     def load(self, target: Array) -> tuple[Array, ...]:
         return tuple(self.adjoint(q, self.weight * target) for q in range(len(self.features)))
 
-    def regress(self, system: ArrowSystem, load: tuple[Array, ...], offsets: tuple, guess: Weights) -> tuple[Weights, Array]:
+    def regress(
+        self, system: ArrowSystem, load: tuple[Array, ...], offsets: tuple, guess: Weights
+    ) -> tuple[Weights, Array]:
         def moved(theta: Weights, sign: int) -> Weights:
             return tuple(
                 parts if offset is None else parts._replace(own=parts.own + sign * offset / A.own_scale)

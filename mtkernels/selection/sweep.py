@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._precision import precise
 from mtkernels._memory import refuse_if_too_large
+from mtkernels._precision import precise
 from mtkernels._progress import progress
 from mtkernels._pytree import form, is_concrete
 from mtkernels.data import Data

@@ -73,7 +73,9 @@ class ADMM(Solver):
         dual = Sides(-share(gram) * start.dual, {q: gram.adjoint(q, gram.weight * start.dual) for q in blocks})
         if problem.loss.quadratic and gram.metric_is_weight:
             stiffness, primal, dual = (sides.replace(loss=None) for sides in (stiffness, primal, dual))
-        shifted = problem.with_added({q: TaskMatrix(problem.n_tasks, jnp.ones(problem.n_tasks, size.dtype)) for q in blocks})
+        shifted = problem.with_added(
+            {q: TaskMatrix(problem.n_tasks, jnp.ones(problem.n_tasks, size.dtype)) for q in blocks}
+        )
         found = Pass(primal, dual, blocks, self.blank(shifted).theta, functions)
         due, progress = jnp.asarray(_ROUND, jnp.int32), Progress.begin(problem, start, stop)
         return _Loop(_point(found, stiffness), found, stiffness, (primal, dual), due, jnp.asarray(False), progress)

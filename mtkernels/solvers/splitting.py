@@ -78,14 +78,18 @@ class Splitting(Node):
         }
         solved = Sides(None if z is None else values, unshrunken)
         dual = jax.tree.map(jnp.multiply, self.stiffness, moved)
-        return add_scaled(point, _RELAXATION, add_scaled(solved, -1, primal)), Pass(primal, dual, blocks, theta, unshrunken)
+        return add_scaled(point, _RELAXATION, add_scaled(solved, -1, primal)), Pass(
+            primal, dual, blocks, theta, unshrunken
+        )
 
     def iterate(self, found: Pass) -> Iterate:
         """The solution is the shrunken functions: those rebuilt from the dual point are worse."""
         problem, gram = self.problem, self.problem.gram
         parts = list(self.shifted.parts(found.theta))
         for q in found.blocks:
-            given = None if gram.tasks[q].diagonal is None else gram.tasks[q].own_scale / self.shifted.tasks[q].own_scale
+            given = (
+                None if gram.tasks[q].diagonal is None else gram.tasks[q].own_scale / self.shifted.tasks[q].own_scale
+            )
             parts[q] = parts[q]._replace(own=None if given is None else given * parts[q].own)
         theta = gram.keeping(found.theta, tuple(parts))
         values = problem.values(theta, found.primal.learned)
@@ -102,7 +106,8 @@ class Splitting(Node):
     def residual(self, point: Sides, image: Sides) -> Array:
         """How far a point moved to its image, relative to its size. It is zero where a fit is stationary."""
         moved, size = (
-            sum(jax.tree.leaves(jax.tree.map(jnp.vdot, x, self.covector(x)))) for x in (add_scaled(image, -1, point), image)
+            sum(jax.tree.leaves(jax.tree.map(jnp.vdot, x, self.covector(x))))
+            for x in (add_scaled(image, -1, point), image)
         )
         return safe_sqrt(moved / jnp.where(size > 0, size, 1))
 
