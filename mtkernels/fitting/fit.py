@@ -166,9 +166,9 @@ def _run(model: Model, inputs: Array, gram: Gram, solver: Solver, start: Iterate
 
 
 def _fitted_term(model: Model, inputs: Array, gram: Gram, point: Iterate, q: int) -> FittedTerm:
-    A, parts, block = gram.tasks[q], gram.parts(point.theta)[q], point.blocks.get(q)
-    functions = A.colour(parts) + (0 if block is None else block.functions), A.shared(parts)
-    coefficients, shared = jax.tree.map(gram.coefficients, functions)
+    A, parts, block = gram.tasks[q], gram.coefficient_parts(point.theta)[q], point.blocks.get(q)
+    coefficients = A.colour(parts) + (0 if block is None else gram.coefficients(block.functions))
+    shared = A.shared(parts)
     width = model.kernels[q].n_features(inputs.shape[1])
     explicit = gram.explicit or (width is not None and width <= max(len(inputs), 2 * inputs.shape[1] + 2))
     if explicit and not gram.explicit:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Self, TypeAlias
 
+import jax
 import jax.numpy as jnp
 
 from mtkernels._pytree import Array, Node
@@ -97,6 +98,10 @@ class Gram(Node):
 
     def parts(self, theta: Theta) -> tuple[Parts, ...]:
         raise NotImplementedError
+
+    def coefficient_parts(self, theta: Theta) -> tuple[Parts, ...]:
+        """The `coefficients` of each of `parts`."""
+        return jax.tree.map(self.coefficients, self.parts(theta))
 
     def keeping(self, theta: Theta, parts: tuple[Parts, ...]) -> Theta:
         """Theta for these structures, from theta for larger ones and the `parts` of it that remain."""

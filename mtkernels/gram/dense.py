@@ -11,6 +11,7 @@ from mtkernels._linalg import Cholesky, add_diagonal
 from mtkernels._pytree import Array, Node, static
 from mtkernels.data import Data
 from mtkernels.gram.base import Gram
+from mtkernels.gram.rows import Rows
 from mtkernels.kernels import Kernel
 from mtkernels.losses import Curvature
 from mtkernels.task_matrix import Parts
@@ -67,10 +68,8 @@ class DenseGram(Gram):
         return cls(data.y, data.entry_weight, largest, (), matrices, task, data.n_tasks, block_size, *rest)
 
     def adjoint(self, term: int, c: Array) -> Array:
-        if self.task is None:
-            return self.from_coefficients(term, c.T)
-        coefficients = (self.task == jnp.arange(self.n_tasks)[:, None]) * c.ravel()
-        if self.n_tasks <= _FEW_TASKS:
+        coefficients = self._by_task(c)
+        if self.task is None or self.n_tasks <= _FEW_TASKS:
             return self.from_coefficients(term, coefficients)
         values = jax.ops.segment_sum(c.reshape(-1, 1) * self.matrices[term], self.task, self.n_tasks)
         return jnp.hstack([coefficients, values])
@@ -92,6 +91,9 @@ class DenseGram(Gram):
     def parts(self, theta: Array) -> tuple[Parts, ...]:
         return self._representer_parts(theta)
 
+    def coefficient_parts(self, theta: Array) -> tuple[Parts, ...]:
+        return tuple(A.whiten(self._by_task(theta)) for A in self.tasks)
+
     def keeping(self, theta: Array, parts: tuple[Parts, ...]) -> Array:
         return theta
 
@@ -99,6 +101,11 @@ class DenseGram(Gram):
         """G itself, over the flattened entries."""
         pairs = [(K, A.dense(K.dtype)) for K, A in zip(self.matrices, self.tasks, strict=True)]
         return sum(jnp.kron(K, A) if self.task is None else K * A[self.task][:, self.task] for K, A in pairs)
+
+    def rows(self) -> Rows:
+        """G row by row, for long data."""
+        by_row = tuple(A.dense(self.y.dtype)[:, self.task] for A in self.tasks)
+        return Rows(self.matrices, by_row, self.task)
 
     def factor(self, scale: Array, curvature: Curvature | None = None, *, repeated: bool = False) -> KernelSystem:
         curvature = (curvature or Curvature.diagonal(self.metric)).weighted(scale)
@@ -126,6 +133,10 @@ class DenseGram(Gram):
 
     def rounding(self, c: Array, largest_variance: Array) -> Array:
         return largest_variance * jnp.sum(c**2)
+
+    def _by_task(self, c: Array) -> Array:
+        """(T, inputs): each task's coefficients, with zeros at other tasks' inputs."""
+        return c.T if self.task is None else (self.task == jnp.arange(self.n_tasks)[:, None]) * c.ravel()
 
     def _blocks(self, root: Array, size: int) -> tuple[Array, Array]:
         """Each task's rows, and its own block of R'GR."""

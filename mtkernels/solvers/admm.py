@@ -44,6 +44,10 @@ class ADMM(Solver):
     steps_per_check: ClassVar[int] = _ROUND
 
     def solve(self, problem: Problem, start: Iterate, stop: Stop) -> Progress:
+        return self.resume(problem, Progress.begin(problem, start, stop), stop)
+
+    def resume(self, problem: Problem, progress: Progress, stop: Stop) -> Progress:
+        """Go on from the best point so far, if it is not good enough."""
         load = problem.gram.load(problem.gram.y)
 
         def running(loop: _Loop) -> Array:
@@ -57,11 +61,11 @@ class ADMM(Solver):
                 (loop.replace(changed=jnp.asarray(False)), Anderson.empty(loop.point, problem.lam.dtype)),
             )[0]
 
-        return jax.lax.while_loop(running, run_until_adapted, self._begin(problem, start, stop)).progress
+        return jax.lax.while_loop(running, run_until_adapted, self._begin(problem, progress)).progress
 
-    def _begin(self, problem: Problem, start: Iterate, stop: Stop) -> _Loop:
-        """The state whose primal and dual point are those of `start`."""
-        gram, blocks = problem.gram, start.blocks
+    def _begin(self, problem: Problem, progress: Progress) -> _Loop:
+        """The state whose primal and dual point are those of the best so far."""
+        gram, start, blocks = problem.gram, progress.best, progress.best.blocks
         size = safe_sqrt(jnp.sum(gram.weight * gram.y**2) / jnp.sum(gram.weight))
         stiffness = Sides(
             jnp.where(start.stiffness > 0, start.stiffness, 1 / jnp.where(size > 0, size, 1)),
@@ -77,7 +81,7 @@ class ADMM(Solver):
             {q: TaskMatrix(problem.n_tasks, jnp.ones(problem.n_tasks, size.dtype)) for q in blocks}
         )
         found = Pass(primal, dual, blocks, self.blank(shifted).theta, functions)
-        due, progress = jnp.asarray(_ROUND, jnp.int32), Progress.begin(problem, start, stop)
+        due = progress.steps + _ROUND
         return _Loop(_point(found, stiffness), found, stiffness, (primal, dual), due, jnp.asarray(False), progress)
 
 

@@ -12,6 +12,7 @@ from mtkernels._linalg import add_diagonal, eigen_map, without_noise
 from mtkernels._pytree import Array
 from mtkernels.gram import Gram
 from mtkernels.penalties.base import Dual, EigenPenalty, Penalty
+from mtkernels.penalties.direct import DirectPenalty
 from mtkernels.solvers.problem import Block
 from mtkernels.task_matrix import LearnedMatrix
 
@@ -19,6 +20,13 @@ from mtkernels.task_matrix import LearnedMatrix
 def blank_block(penalty: Penalty, gram: Gram, term: int, *, dense: bool) -> Block:
     functions = jnp.zeros_like(gram.adjoint(term, gram.y))
     (T, width), zero = functions.shape, jnp.zeros((), functions.dtype)
+    if isinstance(penalty, DirectPenalty):
+        if penalty.needs_weights and not gram.explicit:
+            raise ValueError(
+                f"{penalty!r} selects among features, so every kernel in the model needs a finite feature map: "
+                "Linear, Polynomial, Nystrom or RandomFeatures"
+            )
+        return Block(functions, penalty.blank(functions), zero, zero, None, zero)
     memory = penalty.blank_memory(T, zero.dtype)
     if not dense and _is_thin(penalty, gram, functions):
         A = LearnedMatrix(jnp.zeros((width, width), zero.dtype), functions, zero, zero)
@@ -29,6 +37,8 @@ def blank_block(penalty: Penalty, gram: Gram, term: int, *, dense: bool) -> Bloc
 def shrink(penalty: Penalty, gram: Gram, point: Array, lam: Array, block: Block) -> Block:
     """The proximal step: minimise λ·norm + F(A) + (σ/2)‖functions − point‖² over the functions and A."""
     shift = 2 * lam / block.stiffness
+    if isinstance(penalty, DirectPenalty):
+        return block.replace(**penalty.shrink(point, gram.products, lam, shift, block.A)._asdict())
     if block.A.factor is not None:
         assert isinstance(penalty, EigenPenalty)
         return _shrink_thin(penalty, point, lam, shift, block)
@@ -41,6 +51,8 @@ def shrink(penalty: Penalty, gram: Gram, point: Array, lam: Array, block: Block)
 
 def block_dual(penalty: Penalty, gram: Gram, representers: Array, lam: Array, block: Block) -> Dual:
     """The penalty's conjugate along M = λ·products of the representers."""
+    if isinstance(penalty, DirectPenalty):
+        return penalty.dual_at(representers, lam)
     if not _is_thin(penalty, gram, representers):
         return penalty.dual(lam * gram.products(representers), block.memory)
     assert isinstance(penalty, EigenPenalty)

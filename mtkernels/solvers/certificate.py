@@ -31,8 +31,9 @@ class Certificate(Node):
         return jnp.where(spread == 0, 0, spread / jnp.abs(self.objective))
 
 
-def objective(problem: Problem, point: Iterate) -> Array:
-    norm = problem.gram.norm(point.theta) + sum(block.norm for block in point.blocks.values())
+def objective(problem: Problem, point: Iterate, given_norm: Array | None = None) -> Array:
+    norm = problem.gram.norm(point.theta) if given_norm is None else given_norm
+    norm += sum(block.norm for block in point.blocks.values())
     costs = (
         problem.penalties[q].value(block.A.dense()) if block.cost is None else block.cost
         for q, block in point.blocks.items()
@@ -40,12 +41,19 @@ def objective(problem: Problem, point: Iterate) -> Array:
     return problem.data_term(point.values) + problem.lam * norm + sum(costs)
 
 
-def certify(problem: Problem, point: Iterate, barrier: Array | None = None) -> Certificate:
-    """With `barrier` β, for the problem with β tr A⁻¹ added for each learned A."""
+def certify(
+    problem: Problem, point: Iterate, barrier: Array | None = None, *, norm: Array | None = None
+) -> Certificate:
+    """The objective at the primal point, and the bound from the dual point.
+
+    Args:
+        barrier: β, for the problem with β tr A⁻¹ added for each learned A.
+        norm: c'Gc, from a solver whose theta is the dual point's own c. It saves two products with G.
+    """
     gram, lam = problem.gram, problem.lam
     u = problem.loss.project(gram.y, point.dual)
     c = problem.coefficients(u)
-    value, duals, inverse_trace = objective(problem, point), [], 0.0
+    value, duals, inverse_trace = objective(problem, point, norm), [], 0.0
     for q, block in point.blocks.items():
         penalty, representers = problem.penalties[q], gram.adjoint(q, c)
         if barrier is None:
@@ -60,7 +68,7 @@ def certify(problem: Problem, point: Iterate, barrier: Array | None = None) -> C
     t = functools.reduce(jnp.minimum, (limit for limit, _ in duals), jnp.ones_like(value))
     bound = (
         jnp.sum(gram.weight * problem.loss.dual(gram.y, jnp.sqrt(t) * u))
-        - t * lam * gram.norm(gram.represent(c))
+        - t * lam * (gram.norm(gram.represent(c)) if norm is None else norm)
         - sum(conjugate(t) for _, conjugate in duals)
         + 2 * jnp.sqrt(t) * inverse_trace
     )

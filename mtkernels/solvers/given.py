@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from mtkernels._pytree import Array
-from mtkernels.losses import Loss
+from mtkernels.losses import Loss, PiecewiseLinear
 from mtkernels.solvers.admm import ADMM
 from mtkernels.solvers.driver import Solver, Stop
 from mtkernels.solvers.newton import Newton
 from mtkernels.solvers.problem import Iterate, Problem
+from mtkernels.solvers.working_set import WorkingSet
 from mtkernels.task_matrix import LearnedMatrix, TaskMatrix
 
 
 def solver_for_given(loss: Loss) -> Solver:
+    if isinstance(loss, PiecewiseLinear):
+        return WorkingSet()
     return Newton() if loss.smooth and not loss.flat_tails else ADMM()
 
 

@@ -1,0 +1,38 @@
+"""A few rows of a dense G at a time, without forming it."""
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._pytree import Array, Node
+
+# Rows added in one fused pass.
+_CHUNK = 8
+
+
+class Rows(Node):
+    matrices: tuple[Array, ...]  # each term's K
+    relations: tuple[Array, ...]  # each term's A[:, task]
+    task: Array
+
+    def _at(self, rows: Array, *columns: Array) -> Array:
+        terms = zip(self.matrices, self.relations, strict=True)
+        return sum(K[rows, *columns] * A[self.task[rows], *columns] for K, A in terms)
+
+    def diagonal(self) -> Array:
+        every_row = jnp.arange(len(self.task))
+        return self._at(every_row, every_row)
+
+    def block(self, rows: Array) -> Array:
+        return self._at(rows[:, None], rows)
+
+    def combine(self, rows: Array, amounts: Array) -> Array:
+        """Σ amount · G[row], reading only the rows whose amount is not zero."""
+        (used,) = jnp.nonzero(amounts, size=len(amounts) + _CHUNK, fill_value=len(amounts))
+        rows, used_amounts = rows[used], jnp.append(amounts, 0)[used]
+
+        def add(chunk: Array, total: Array) -> Array:
+            places = (chunk * _CHUNK + offset for offset in range(_CHUNK))
+            return total + sum(used_amounts[i] * self._at(rows[i]) for i in places)
+
+        chunks = -(-jnp.count_nonzero(amounts) // _CHUNK)
+        return jax.lax.fori_loop(0, chunks, add, jnp.zeros(len(self.task), amounts.dtype))

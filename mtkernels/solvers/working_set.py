@@ -1,0 +1,89 @@
+"""The hinge and its relatives on a large kernel matrix, with a given A and no factorisation."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._precision import tiny
+from mtkernels._pytree import Array, Node
+from mtkernels.gram.dense import DenseGram
+from mtkernels.losses import PiecewiseLinear
+from mtkernels.solvers.admm import ADMM
+from mtkernels.solvers.certificate import Certificate, certify
+from mtkernels.solvers.driver import Progress, Stop
+from mtkernels.solvers.pairs import Box, descend, gain
+from mtkernels.solvers.problem import Iterate, Problem
+
+_SMALLEST = 1000  # rows; below this, factoring is cheap and more robust
+_SET_SIZE = 256
+_ROUND = 200  # working sets between recomputations of the values
+
+
+class WorkingSet(ADMM):
+    """Dual descent on a few hundred rows at a time. ADMM takes over what it does not suit or finish."""
+
+    def solve(self, problem: Problem, start: Iterate, stop: Stop) -> Progress:
+        gram, progress = problem.gram, Progress.begin(problem, start, stop)
+        if not (isinstance(gram, DenseGram) and gram.y.ndim == 1 and len(gram.y) >= _SMALLEST):
+            return self.resume(problem, progress, stop)
+        progress = _descend_on_sets(problem, progress, stop)
+        # Without the branch, XLA would form G ahead of a loop that never runs.
+        unfinished = ~(progress.error <= stop.tol) & (progress.steps < stop.max_steps)
+        return jax.lax.cond(unfinished, lambda: self.resume(problem, progress, stop), lambda: progress)
+
+
+class _Dual(Node):
+    c: Array
+    values: Array
+    kept: Array  # rows that stay for the next working set
+    steps: Array
+
+
+def _descend_on_sets(problem: Problem, progress: Progress, stop: Stop) -> Progress:
+    gram, loss, lam = problem.gram, problem.loss, problem.lam
+    assert isinstance(gram, DenseGram) and isinstance(loss, PiecewiseLinear)
+    y, rows, every_row = gram.y, gram.rows(), jnp.arange(len(gram.y))
+    dead_zone = None if isinstance(loss.dead_zone, float) else loss.dead_zone  # a plain 0.0 means it has none
+    low, high = map(problem.coefficients, loss.interval(y))
+    box = Box(low, high, dead_zone)
+    diagonal = rows.diagonal() + tiny(y)
+
+    def point(state: _Dual) -> Iterate:
+        dual = 2 * lam * state.c / jnp.where(gram.weight > 0, gram.weight, 1)
+        return progress.best.replace(theta=state.c, values=state.values, dual=dual)
+
+    def certificate(state: _Dual) -> Certificate:
+        return certify(problem, point(state), norm=jnp.dot(state.c, state.values))
+
+    def step(state: _Dual) -> _Dual:
+        residual = y - state.values
+        slope, down, up = box.around(state.c, residual)
+        # Rows with most to gain, then those nearest the margin. Half the set stays, or the descent zigzags.
+        gains = gain(slope, diagonal, down, up)
+        urgency = jnp.where(gains > 0, gains, jnp.where(up > down, -jnp.abs(slope), -jnp.inf))
+        chosen = jnp.sort(jax.lax.top_k(jnp.where(state.kept, jnp.inf, urgency).astype(jnp.float32), _SET_SIZE)[1])
+        small = box.take(chosen)
+        c = descend(rows.block(chosen), small, state.c[chosen], residual[chosen])
+        stays = (c > small.low) & (c < small.high) & (c != 0) & ~state.kept[chosen]
+        kept = jnp.zeros_like(state.kept).at[chosen].set(stays & (jnp.cumsum(stays) <= _SET_SIZE // 2))
+        values = state.values + rows.combine(chosen, c - state.c[chosen])
+        return _Dual(state.c.at[chosen].set(c), values, kept, state.steps + 1)
+
+    def run_round(carry: tuple[_Dual, Progress]) -> tuple[_Dual, Progress]:
+        state, progress = carry
+        steps = jnp.minimum(_ROUND, stop.max_steps - progress.steps)
+        state = jax.lax.while_loop(
+            lambda state: (state.steps == 0) | (state.steps < steps) & (certificate(state).gap > 0.9 * stop.tol),
+            step,
+            state.replace(steps=jnp.zeros_like(state.steps)),
+        )
+        # Updates drift, so the certificate rests on values computed afresh.
+        state = state.replace(values=rows.combine(every_row, state.c))
+        return state, progress.record(point(state), certificate(state), state.steps)
+
+    # By about N/2 working sets, factoring would have been quicker.
+    budget = stop.replace(max_steps=jnp.minimum(stop.max_steps, len(y) // 2))
+    c = problem.coefficients(loss.project(y, progress.best.dual))
+    first = _Dual(c, rows.combine(every_row, c), jnp.zeros(len(y), bool), jnp.zeros((), jnp.int32))
+    return jax.lax.while_loop(lambda carry: carry[1].running(budget, patience=2), run_round, (first, progress))[1]
