@@ -25,17 +25,20 @@ class Anderson(Node):
 
     @staticmethod
     def empty(x: Any, dtype: Any) -> Anderson:
-        ring = jax.tree.map(lambda leaf: jnp.zeros((_MEMORY, *leaf.shape), dtype), x)
+        ring = jax.tree.map(lambda leaf: jnp.zeros((_MEMORY, leaf.size), dtype), x)
         return Anderson(ring, ring, jnp.zeros((_MEMORY, _MEMORY), dtype), jnp.zeros((), jnp.int32))
 
     def extrapolate(self, x: Any, image: Any, covector: Callable[[Any], Any]) -> tuple[Anderson, Any]:
         """The next point, given that the map took x to `image`. <a, b> is the dot product of a and covector(b)."""
         now, last = self.count % _MEMORY, (self.count - 1) % _MEMORY
         residual = jax.tree.map(jnp.subtract, image, x)
-        images = jax.tree.map(lambda ring, leaf: ring.at[now].set(leaf), self.images, image)
-        residuals = jax.tree.map(lambda ring, leaf: ring.at[now].set(leaf), self.residuals, residual)
+        images, residuals = jax.tree.map(
+            lambda ring, leaf: jax.lax.dynamic_update_index_in_dim(ring, leaf.ravel(), now, 0),
+            (self.images, self.residuals),
+            (image, residual),
+        )
         pairs = zip(jax.tree.leaves(residuals), jax.tree.leaves(covector(residual)), strict=True)
-        row = sum(ring.reshape(_MEMORY, -1) @ leaf.ravel() for ring, leaf in pairs)
+        row = sum(ring @ leaf.ravel() for ring, leaf in pairs)
         slots = jnp.arange(_MEMORY)
         is_now = slots == now
         products = jnp.where(is_now, row[:, None], jnp.where(is_now[:, None], row, self.products))
@@ -50,5 +53,5 @@ class Anderson(Node):
         # A jump that lengthened the residual is undone, and the memory cleared.
         kept = (self.count < 2) | (row[now] <= self.products[last, last])
         weights = jnp.where(kept & jnp.all(jnp.isfinite(weights)), weights, jnp.where(kept, is_now, slots == last))
-        following = jax.tree.map(lambda ring: jnp.tensordot(weights, ring, 1), images)
+        following = jax.tree.map(lambda ring, leaf: (weights @ ring).reshape(leaf.shape), images, x)
         return Anderson(images, residuals, products, jnp.where(kept, self.count + 1, 0)), following
