@@ -4,8 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from mtkernels._pytree import Array, is_concrete
+from mtkernels._sparse import SparseRows
 from mtkernels.labels import Labels, encode, is_missing, show
 
 
@@ -34,8 +36,12 @@ def as_floats(values: Any, name: str) -> Array:
     return array
 
 
-def as_inputs(X: Any, ndim: int = 2) -> Array:
+def as_inputs(X: Any, ndim: int = 2, *, keep_sparse: bool = False) -> Array:
     """Finite inputs with features on the last axis; a vector is one feature."""
+    if scipy.sparse.issparse(X):
+        X = _as_sparse(X) if X.ndim == ndim == 2 else X.toarray()
+    if isinstance(X, SparseRows):
+        return X if keep_sparse else X.dense()
     X = as_floats(X, "X")
     if X.ndim == ndim - 1:
         X = X[..., None]
@@ -44,14 +50,27 @@ def as_inputs(X: Any, ndim: int = 2) -> Array:
         raise ValueError(f"X must have shape {axes}; got {X.shape}")
     if is_concrete(X) and not np.isfinite(X).all():
         where = np.argwhere(~np.isfinite(X))[0]
-        raise ValueError(
-            f"X has NaN or infinite values, first in row {where[0]}, column {where[-1]}; fill or drop them"
-        )
+        raise _not_finite(where[0], where[-1])
     return X
+
+
+def _as_sparse(X: Any) -> SparseRows:
+    if X.shape[1] == 0:
+        raise ValueError(f"X must have shape (rows, features); got {X.shape}")
+    X = X.tocsr().tocoo()  # row by row, which is the quickest order
+    values = as_floats(X.data, "X")
+    if (bad := np.flatnonzero(~np.isfinite(values))).size:
+        raise _not_finite(X.row[bad[0]], X.col[bad[0]])
+    return SparseRows.padded(values, X.row, X.col, X.shape)
+
+
+def _not_finite(row: int, column: int) -> ValueError:
+    return ValueError(f"X has NaN or infinite values, first in row {row}, column {column}; fill or drop them")
 
 
 def as_targets(y: Any, name: str) -> tuple[Array, Labels | None]:
     """Numeric targets, NaN where not observed. Text becomes positions among the classes returned."""
+    y = y.toarray() if scipy.sparse.issparse(y) else y
     if is_concrete(y):
         array = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
         if array.dtype.kind in "US" or (array.dtype == object and any(isinstance(v, str) for v in array.flat)):

@@ -17,8 +17,12 @@ def capacity() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**63
 
 
+def too_large(n_bytes: float, job: str, mend: str) -> TooLargeError:
+    return TooLargeError(
+        f"{job} needs about {n_bytes / 1e9:,.1f} GB of memory and there is {capacity() / 1e9:,.1f} GB; {mend}"
+    )
+
+
 def refuse_if_too_large(n_bytes: float, job: str, mend: str) -> None:
-    if n_bytes > (available := capacity()):
-        raise TooLargeError(
-            f"{job} needs about {n_bytes / 1e9:,.1f} GB of memory and there is {available / 1e9:,.1f} GB; {mend}"
-        )
+    if n_bytes > capacity():
+        raise too_large(n_bytes, job, mend)

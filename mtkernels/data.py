@@ -11,6 +11,7 @@ import numpy as np
 from mtkernels import _rules
 from mtkernels._inputs import as_floats, as_inputs, as_targets, as_weights, column_names, namespace
 from mtkernels._pytree import Array, Condition, Node, is_concrete, static
+from mtkernels._sparse import SparseRows
 from mtkernels.labels import Labels, encode
 from mtkernels.tiles import Tiles
 
@@ -32,7 +33,7 @@ class Data(Node):
     | wide | (n, d) | (n, T) | (n, T) | None |
     | choice | (n, options, d) | (n, options), one-hot | (n,) | (n,) |
 
-    An entry that was not observed has weight 0 and `y` 0.
+    An entry that was not observed has weight 0 and `y` 0. A sparse X is held as `SparseRows`.
     """
 
     X: Array
@@ -49,12 +50,12 @@ class Data(Node):
         """One row per observation.
 
         Args:
-            X: inputs, (n, d).
+            X: inputs, (n, d): an array, a data frame or a SciPy sparse matrix.
             y: targets, (n,): numbers, or two class labels of any kind. NaN is not observed.
             task: each row's task, as labels of any sortable kind.
             weight: a weight per row (default 1), or "per_task" for 1/n_t, so that tasks count equally.
         """
-        inputs, (y, classes) = as_inputs(X), as_targets(y, "y")
+        inputs, (y, classes) = as_inputs(X, keep_sparse=True), as_targets(y, "y")
         if y.ndim == 2 and y.shape[1] == 1:
             y = y[:, 0]
         if y.ndim != 1:
@@ -70,12 +71,12 @@ class Data(Node):
         """Shared inputs, and a column of `Y` per task.
 
         Args:
-            X: inputs, (n, d).
+            X: inputs, (n, d): an array, a data frame or a SciPy sparse matrix.
             Y: targets, (n, T). NaN is not observed.
             weight: (n,), (n, T), or "per_task" for 1/n_t. The default is 1.
             tasks: a label per column; by default a data frame's column names, or 0 to T − 1.
         """
-        inputs, (y, classes) = as_inputs(X), as_targets(Y, "Y")
+        inputs, (y, classes) = as_inputs(X, keep_sparse=True), as_targets(Y, "Y")
         if y.ndim == 1:
             y = y[:, None]
         if y.ndim != 2 or y.shape[1] == 0:
@@ -142,8 +143,14 @@ class Data(Node):
 
     @property
     def inputs(self) -> Array:
-        """The inputs as one matrix; the options of a question follow each other."""
+        """The inputs as one matrix; the options of a question follow each other. A large sparse X stays sparse."""
+        if isinstance(self.X, SparseRows):
+            return self.X.dense() if self.X.as_good_dense else self.X
         return self.X.reshape(-1, self.X.shape[-1])
+
+    def densified(self) -> Data:
+        """The same data with X as an array."""
+        return self.replace(X=self.X.dense()) if isinstance(self.X, SparseRows) else self
 
     @property
     def entry_weight(self) -> Array:
@@ -161,7 +168,8 @@ class Data(Node):
         return self.replace(names=None)
 
     def conditions(self) -> Iterator[Condition]:
-        yield _rules.finite(self.X)[0] & _rules.finite(self.y)[0], "X and y must be finite"
+        stored = self.X.values if isinstance(self.X, SparseRows) else self.X
+        yield _rules.finite(stored)[0] & _rules.finite(self.y)[0], "X and y must be finite"
         yield _rules.non_negative(self.weight)[0], "weight must be finite and not negative"
 
     def __repr__(self) -> str:
@@ -226,6 +234,8 @@ def _observed_in_task(observed: Array, task: np.ndarray | None) -> Array:
 
 
 def _frozen(array: Array, dtype: Any) -> Array:
+    if isinstance(array, SparseRows):
+        return array.replace(values=_frozen(array.values, dtype))
     if not is_concrete(array):
         return array.astype(jax.dtypes.canonicalize_dtype(dtype))
     array = np.asarray(array, dtype)

@@ -13,6 +13,16 @@ _HEIGHTS = (*range(1, 17), 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
 _OVERHEAD = 8
 
 
+def tile_counts(sizes: np.ndarray, height: int) -> np.ndarray:
+    return np.maximum(-(-sizes // height), 1)
+
+
+def best_height(sizes: np.ndarray) -> int:
+    return min(
+        (int(sizes.max()), *_HEIGHTS), key=lambda height: tile_counts(sizes, height).sum() * (height + _OVERHEAD)
+    )
+
+
 class Tiles(Node):
     rows: Array  # (tiles, height); the number of rows marks padding
     task: Array  # (tiles,), sorted; every task has at least one
@@ -20,15 +30,10 @@ class Tiles(Node):
     largest_task: int = static()
 
     @staticmethod
-    def pack(task: np.ndarray, n_tasks: int) -> Tiles:
+    def pack(task: np.ndarray, n_tasks: int, height: int | None = None) -> Tiles:
         sizes = np.bincount(task, minlength=n_tasks)
-
-        def counts(height: int) -> np.ndarray:
-            return np.maximum(-(-sizes // height), 1)
-
-        heights = (int(sizes.max()), *_HEIGHTS)
-        height = min(heights, key=lambda height: counts(height).sum() * (height + _OVERHEAD))
-        per_task = counts(height)
+        height = height or best_height(sizes)
+        per_task = tile_counts(sizes, height)
         padding = per_task * height - sizes
         rows = np.full(per_task.sum() * height, len(task), np.int32)
         rows[np.arange(len(task)) + np.repeat(np.cumsum(padding) - padding, sizes)] = np.argsort(task, kind="stable")
@@ -38,6 +43,10 @@ class Tiles(Node):
     def arrange(self, per_row: Array) -> Array:
         """(rows, …) to (tiles, height, …), with zeros for padding."""
         return jnp.take(per_row, self.rows, axis=0, mode="fill", fill_value=0)
+
+    def arrange_inputs(self, X: Array) -> Array:
+        """`arrange`, with padding that repeats a real input, on which any kernel is finite."""
+        return jnp.take(X, self.rows, axis=0, mode="clip")
 
     def restore(self, tiled: Array, n_rows: int) -> Array:
         """The inverse of `arrange`."""
@@ -52,3 +61,22 @@ class Tiles(Node):
         if len(self.task) == self.n_tasks:
             return per_tile
         return jax.ops.segment_sum(per_tile, self.task, self.n_tasks, indices_are_sorted=True)
+
+
+class SpreadTiles(Tiles):
+    """Rows that lie tile by tile already, so that none has to leave its device. Tiles are in any order."""
+
+    def arrange(self, per_row: Array) -> Array:
+        return per_row.reshape(*self.rows.shape, *per_row.shape[1:])
+
+    def arrange_inputs(self, X: Array) -> Array:
+        return self.arrange(X)
+
+    def restore(self, tiled: Array, n_rows: int) -> Array:
+        return tiled.reshape(n_rows, *tiled.shape[2:])
+
+    def spread(self, per_task: Array) -> Array:
+        return per_task[self.task]
+
+    def total(self, per_tile: Array) -> Array:
+        return jax.ops.segment_sum(per_tile, self.task, self.n_tasks)

@@ -11,11 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtkernels._inputs import as_inputs, in_column_order, namespace
-from mtkernels._precision import cast, precise
+from mtkernels._memory import refuse_if_too_large
+from mtkernels._precision import precise
 from mtkernels._pytree import Array, is_concrete, nodes
+from mtkernels._sparse import SparseRows
 from mtkernels.data import Data
-from mtkernels.fitting.result import Fit, FittedTerm
-from mtkernels.kernels import Kernel, Precomputed
+from mtkernels.fitting.result import Fit
+from mtkernels.fitting.sparse import sparse_values
+from mtkernels.kernels import Hashed, Kernel, Precomputed
+from mtkernels.kernels.sparse import keeps_sparse
 
 # Rows are taken in batches whose kernel values are about this many numbers.
 _BATCH_NUMBERS = 2**22
@@ -25,7 +29,7 @@ def predict(fit: Fit, X: Any, task: Any = None, *, index: Any = None) -> Array:
     """The fitted functions at X: scores for a classifier, and utilities for choices.
 
     Args:
-        X: (n, d), or (n, options, d) for choices.
+        X: (n, d), dense or SciPy sparse; or (n, options, d) for choices.
         task: each row's label, or one label for all rows. Without it, every task is predicted.
             A task that was not seen gets the shared function, if the structure has one.
         index: positions from `fit.index` or `data.index` in place of labels, for traced code.
@@ -33,23 +37,21 @@ def predict(fit: Fit, X: Any, task: Any = None, *, index: Any = None) -> Array:
     Returns:
         (n,) in the order of X's rows, or (n, T) without `task`. A grid's axes come first.
     """
-    return _predict(fit.unnamed(), *read_query(fit, X, task, index), by_term=False)[0]
+    return _predict(fit.unnamed(), *read_query(fit, X, task, index, keep_sparse=True), by_term=False)[0]
 
 
 def predict_terms(fit: Fit, X: Any, task: Any = None, *, index: Any = None) -> tuple[Array, ...]:
     """Each term's part of `predict`, in the model's order. They sum to the prediction."""
-    return _predict(fit.unnamed(), *read_query(fit, X, task, index), by_term=True)
+    return _predict(fit.unnamed(), *read_query(fit, X, task, index, keep_sparse=True), by_term=True)
 
 
-def read_query(fit: Fit, X: Any, task: Any, index: Any) -> tuple[Array, Array | None]:
+def read_query(fit: Fit, X: Any, task: Any, index: Any, *, keep_sparse: bool = False) -> tuple[Array, Array | None]:
     """Checked inputs, and each row's position among the tasks (T if unseen), or None for all tasks."""
     if not isinstance(fit, Fit):
         raise TypeError(f"the first argument must be a fit, as `fit` returns it; got {type(fit).__name__}")
     X = in_column_order(X, fit.names.columns)
-    X = as_inputs(
-        X,
-        ndim=3 if getattr(X, "ndim", None) == 3 or (fit.model.loss.targets == "choices" and np.ndim(X) == 3) else 2,
-    )
+    options = getattr(X, "ndim", None) == 3 or (fit.model.loss.targets == "choices" and np.ndim(X) == 3)
+    X = as_inputs(X, ndim=3 if options else 2, keep_sparse=keep_sparse)
     if X.shape[-1] != fit.n_columns:
         precomputed = any(isinstance(part, Precomputed) for part in nodes(fit.model))
         hint = (
@@ -91,7 +93,11 @@ def _predict(fit: Fit, X: Array, index: Array | None, *, by_term: bool) -> tuple
         is_concrete(leaf) and (np.asarray(leaf) == np.asarray(leaf)[(0,) * axes]).all()
         for leaf in jax.tree.leaves(kernels if axes else ())
     )
-    return _evaluate(fit, cast(X, fit.objective.dtype), index, by_term=by_term, alike=alike)
+    dtype = jax.dtypes.canonicalize_dtype(fit.objective.dtype)
+    count = math.prod((*fit.shape, *X.shape[:-1], fit.n_tasks if index is None else 1, len(kernels) if by_term else 1))
+    mend = "pass each row's `task`, or fewer rows at a time" if index is None else "pass fewer rows at a time"
+    refuse_if_too_large(2 * count * dtype.itemsize, f"making {count:,} predictions", mend)
+    return _evaluate(fit, X.astype(dtype), index, by_term=by_term, alike=alike)
 
 
 @functools.partial(jax.jit, static_argnames=("by_term", "alike"))
@@ -100,15 +106,18 @@ def _evaluate(fit: Fit, X: Array, index: Array | None, *, by_term: bool, alike: 
         return fit.map_points(lambda one: _evaluate(one, X, index, by_term=by_term, alike=True))
     grid = fit.shape
     kernels = jax.tree.map(lambda leaf: leaf[(0,) * len(grid)], fit.model.kernels)
-    rows = X.reshape(-1, X.shape[-1])
+    if isinstance(X, SparseRows) and not (fit.inputs is None and all(map(keeps_sparse, kernels))):
+        X = X.dense()
+    rows = X if isinstance(X, SparseRows) else X.reshape(-1, X.shape[-1])
     tasks = None if index is None else jnp.repeat(index, math.prod(X.shape[1:-1]))
 
     def of_batch(batch: tuple[Array, Array | None]) -> tuple[Array, ...]:
-        parts = tuple(_term_values(k, term, fit.inputs, *batch) for k, term in zip(kernels, fit.terms, strict=True))
+        parts = tuple(_term_values(fit, q, kernel, *batch) for q, kernel in enumerate(kernels))
         return parts if by_term else (sum(parts),)
 
     width = sum(term.coefficients.shape[-1] for term in fit.terms) * (1 if index is None else math.prod(grid))
-    parts = in_batches(of_batch, (rows, tasks), max(_BATCH_NUMBERS // width, 16))
+    size = max(_BATCH_NUMBERS // max(width, X.shape[-1]), 16)
+    parts = of_batch((rows, tasks)) if isinstance(X, SparseRows) else in_batches(of_batch, (rows, tasks), size)
     if tasks is not None:  # JAX would clamp a traced index that is out of range
         known = ((tasks >= 0) & (tasks < _n_known(fit))).reshape(-1, *[1] * len(grid))
         parts = tuple(jnp.where(known, part, jnp.nan) for part in parts)
@@ -127,9 +136,13 @@ def in_batches(function: Any, rows: Any, size: int) -> Any:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n], results)
 
 
-def _term_values(kernel: Kernel, term: FittedTerm, inputs: Array | None, X: Array, index: Array | None) -> Array:
+def _term_values(fit: Fit, q: int, kernel: Kernel, X: Array, index: Array | None) -> Array:
     """(rows, *grid) for the tasks at `index`, or (rows, *grid, T)."""
-    basis = kernel.features(X) if term.explicit else kernel.matrix(X, inputs)
+    if isinstance(X, SparseRows) or isinstance(kernel, Hashed):
+        values = fit.map_points(lambda one: sparse_values(kernel, one.terms[q], X, index))
+        return jnp.moveaxis(values, len(fit.shape), 0)
+    term = fit.terms[q]
+    basis = kernel.features(X) if term.explicit else kernel.matrix(X, fit.inputs)
     if index is None:
         return jnp.einsum("nm,...tm->n...t", basis, term.coefficients)
     T = term.coefficients.shape[-2]

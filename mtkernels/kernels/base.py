@@ -17,6 +17,7 @@ from mtkernels._inputs import as_inputs
 from mtkernels._linalg import root
 from mtkernels._precision import cast, precise
 from mtkernels._pytree import Array, Node, number, static
+from mtkernels._sparse import SparseRows
 
 
 class Kernel(Node):
@@ -182,27 +183,28 @@ class Columns(Kernel):
             raise ValueError(f"{self!r} asks for columns that X, with {n_columns}, does not have")
         return chosen
 
-    def _select(self, X: Array) -> Array:
-        return X[:, self._chosen(X.shape[1])]
+    def select(self, X: Array) -> Array:
+        chosen = self._chosen(X.shape[1])
+        return X.select(chosen) if isinstance(X, SparseRows) else X[:, chosen]
 
     def matrix(self, X: Array, Z: Array) -> Array:
-        return self.kernel.matrix(self._select(X), self._select(Z))
+        return self.kernel.matrix(self.select(X), self.select(Z))
 
     def diagonal(self, X: Array) -> Array:
-        return self.kernel.diagonal(self._select(X))
+        return self.kernel.diagonal(self.select(X))
 
     def n_features(self, n_columns: int) -> int | None:
         return self.kernel.n_features(len(self._chosen(n_columns)))
 
     def features(self, X: Array) -> Array:
-        return self.kernel.features(self._select(X))
+        return self.kernel.features(self.select(X))
 
     @property
     def degree_in_x(self) -> float:
         return self.kernel.degree_in_x
 
     def check(self, X: Array) -> None:
-        self.kernel.check(self._select(X))
+        self.kernel.check(self.select(X))
 
     def __repr__(self) -> str:
         return f"{self.kernel!r}.on({slice(*self.span) if self.span else list(self.positions)})"

@@ -1,0 +1,144 @@
+"""Features whose system is too large to factor, so that conjugate gradients solve it.
+
+This serves sparse inputs, hashing, and structures of high rank. Memory is that of the features and the weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._precision import epsilon
+from mtkernels._pytree import Array, Node, add_scaled
+from mtkernels._sparse import SparseRows
+from mtkernels.data import Data
+from mtkernels.gram.base import Gram
+from mtkernels.gram.designs import Design, HashedDesign, SparseDesign, TiledDesign
+from mtkernels.kernels import Hashed, Kernel
+from mtkernels.kernels.sparse import sparse_features
+from mtkernels.losses import Curvature
+from mtkernels.task_matrix import Parts
+
+Weights = tuple[Parts, ...]
+
+_MOST_ITERATIONS = 2000
+# From a warm start, a solve only shrinks the residual by this factor: the next one carries on.
+_WARM_REDUCTION = 0.2
+
+
+class IterativeSystem(Node):
+    scale: Array
+    curvature: Curvature
+    preconditioners: tuple[Any, ...]
+
+    def precondition(self, theta: Weights) -> Weights:
+        return tuple(each.solve(parts) for each, parts in zip(self.preconditioners, theta, strict=True))
+
+
+class IterativeGram(Gram):
+    designs: tuple[Design, ...]
+
+    explicit: ClassVar[bool] = True
+
+    @classmethod
+    def build(cls, kernels: tuple[Kernel, ...], data: Data) -> Self:
+        designs = tuple(_design(kernel, data) for kernel in kernels)
+        return cls(data.y, data.entry_weight, tuple(design.largest() for design in designs), (), designs)
+
+    def adjoint(self, term: int, c: Array) -> Array:
+        return self.designs[term].adjoint(c)
+
+    def apply(self, term: int, functions: Array) -> Array:
+        return self.designs[term].apply(functions)
+
+    def halves(self, functions: Array) -> tuple[Array, Array]:
+        return functions, functions
+
+    def from_coefficients(self, term: int, coefficients: Array) -> Array:
+        return coefficients
+
+    def represent(self, c: Array) -> Weights:
+        return tuple(design.represent(A, c) for design, A in zip(self.designs, self.tasks, strict=True))
+
+    def parts(self, theta: Weights) -> Weights:
+        return theta
+
+    def keeping(self, theta: Weights, parts: Weights) -> Weights:
+        return parts
+
+    def values(self, theta: Weights) -> Array:
+        terms = zip(self.designs, self.tasks, theta, strict=True)
+        present = (design.values(A, parts) for design, A, parts in terms if jax.tree.leaves(parts))
+        return sum(present, jnp.zeros_like(self.y))
+
+    def factor(self, scale: Array, curvature: Curvature | None = None, *, repeated: bool = False) -> IterativeSystem:
+        curvature = (curvature or Curvature.diagonal(self.weight)).weighted(scale)
+        designs, tasks, diagonal = jax.lax.stop_gradient((self.designs, self.tasks, curvature.root**2))
+        preconditioners = tuple(design.preconditioner(A, diagonal) for design, A in zip(designs, tasks, strict=True))
+        return IterativeSystem(scale, curvature, preconditioners)
+
+    def solve(self, system: IterativeSystem, theta: Weights) -> Weights:
+        def solver(operator: Callable, right: Weights) -> Weights:
+            return _conjugate_gradients(operator, system.precondition, right, epsilon(self.y) ** 0.6)
+
+        return jax.lax.custom_linear_solve(self._operator(system), theta, solver, symmetric=True)
+
+    def load(self, target: Array) -> Array:
+        return self.weight * target
+
+    def regress(
+        self, system: IterativeSystem, load: Array, offsets: tuple, guess: Weights | None = None
+    ) -> tuple[Weights, Array]:
+        offset = sum(self.apply(q, functions) for q, functions in enumerate(offsets) if functions is not None)
+        start = offset if guess is None else offset + self.values(guess)
+        residual = self.represent(system.scale * (load - self.weight * start))
+        if guess is None:
+            theta = self.solve(system, residual)
+        else:
+            residual = add_scaled(residual, -1, guess)
+            change = _conjugate_gradients(self._operator(system), system.precondition, residual, _WARM_REDUCTION)
+            theta = add_scaled(guess, 1, change)
+        return theta, offset + self.values(theta)
+
+    def rounding(self, c: Array, largest_variance: Array) -> Array:
+        return jnp.sqrt(largest_variance * jnp.sum(c**2) * self.norm(self.represent(c)))
+
+    def _operator(self, system: IterativeSystem) -> Callable[[Weights], Weights]:
+        H = system.curvature
+        return lambda theta: add_scaled(theta, 1, self.represent(H.colour(H.whiten(self.values(theta)))))
+
+
+def _design(kernel: Kernel, data: Data) -> Design:
+    X = data.X if isinstance(data.X, SparseRows) else data.inputs
+    task = None if data.task is None else jnp.repeat(data.task, len(X) // len(data.task))
+    if isinstance(kernel, Hashed):
+        return HashedDesign(kernel.own_features(X, task), kernel.shared_features(X), task, data.y.shape)
+    if isinstance(X, SparseRows) or data.tiles is None:
+        return SparseDesign(sparse_features(kernel, X), task, data.n_tasks, data.y.shape)
+    features = kernel.features(data.tiles.arrange_inputs(data.X).reshape(-1, X.shape[1]))
+    return TiledDesign(features.reshape(len(data.tiles.task), -1, features.shape[1]), data.tiles, data.y.shape)
+
+
+def _conjugate_gradients(operator: Callable, precondition: Callable, right: Weights, reduction: float) -> Weights:
+    """Unlike JAX's own, this stops on the preconditioned residual, which the scale of a column does not change."""
+
+    def dot(first: Weights, second: Weights) -> Array:
+        return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, first, second)))
+
+    def step(state: tuple) -> tuple:
+        solution, residual, direction, size, count = state
+        image = operator(direction)
+        length = size / dot(direction, image)
+        residual = add_scaled(residual, -length, image)
+        steepest = precondition(residual)
+        new_size = dot(residual, steepest)
+        next_direction = add_scaled(steepest, new_size / size, direction)
+        return add_scaled(solution, length, direction), residual, next_direction, new_size, count + 1
+
+    first = precondition(right)
+    size = dot(right, first)
+    start = jax.tree.map(jnp.zeros_like, right), right, first, size, 0
+    return jax.lax.while_loop(lambda s: (s[3] > reduction**2 * size) & (s[4] < _MOST_ITERATIONS), step, start)[0]
