@@ -1,0 +1,205 @@
+"""Scoring held-out predictions, and the result of a cross-validation."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mtkernels import metrics
+from mtkernels._pytree import brief
+from mtkernels.data import Data
+from mtkernels.fitting.result import Fit
+from mtkernels.frames import grid_frame
+from mtkernels.losses import Loss
+from mtkernels.metrics import Metric
+from mtkernels.selection.folds import Folds, task_of_entries
+from mtkernels.selection.grid import Point
+
+# From predictions to the score of each of some groups of entries, or NaN where a group has none.
+Scoring = Callable[[np.ndarray], np.ndarray]
+
+
+class Scorer:
+    """A metric on one data set, whose classes are ±1. Predictions are shaped like `data.y`."""
+
+    def __init__(self, metric: Any, data: Data, targets: str) -> None:
+        self.data, self.observed = data, np.asarray(data.weight) > 0
+        self.y, self.weight = (np.asarray(array, float)[self.observed] for array in (data.y, data.weight))
+        self.task = task_of_entries(data)[self.observed]
+        self.loss = metric if isinstance(metric, Loss) else None
+        self.metric = _as_metric(metric)
+        if targets not in self.metric.targets and not (targets == "values" and _are_signs(self.y, self.metric)):
+            raise ValueError(f"metric {self.metric.name!r} scores {' or '.join(self.metric.targets)}, not {targets}")
+        self.overall = self.in_groups(np.zeros_like(self.task), 1, self.metric.mean_over_tasks)
+
+    def __call__(self, predictions: np.ndarray) -> float:
+        """The overall score; NaN if it or any prediction is not finite."""
+        score = self.overall(predictions)[0] if np.isfinite(predictions[self.observed]).all() else np.nan
+        return score if np.isfinite(score) else np.nan
+
+    def by_task(self) -> Scoring:
+        return self.in_groups(self.task, self.data.n_tasks, False)
+
+    def by_fold(self, folds: Folds) -> Scoring:
+        return self.in_groups(folds.of_entries(self.data)[self.observed], len(folds), self.metric.mean_over_tasks)
+
+    def in_groups(self, group: np.ndarray, count: int, mean_over_tasks: bool) -> Scoring:
+        cell = group * self.data.n_tasks + self.task if mean_over_tasks else group
+        order = np.argsort(cell, kind="stable")
+        cells = np.split(order, np.flatnonzero(np.diff(cell[order])) + 1)
+        owners = group[[entries[0] for entries in cells]]
+
+        def score(predictions: np.ndarray) -> np.ndarray:
+            values = predictions[self.observed]
+            if self.loss is not None:  # for all entries at once, or each size of cell would compile
+                values = np.asarray(self.loss(self.y, values))
+            scores = np.array([self.metric(self.y[i], values[i], self.weight[i]) for i in cells])
+            defined = ~np.isnan(scores)
+            totals, sizes = (np.bincount(owners[defined], terms, count) for terms in (scores[defined], None))
+            return totals / np.where(sizes > 0, sizes, np.nan)
+
+        return score
+
+
+def _as_metric(metric: Any) -> Metric:
+    def loss(y: np.ndarray, losses: np.ndarray, sample_weight: Any = None) -> float:
+        return np.average(losses.reshape(len(y), -1).sum(axis=1), weights=sample_weight)
+
+    if isinstance(metric, Loss):
+        return Metric(loss, targets=("values", "classes") if metric.targets == "values" else (metric.targets,))
+    if isinstance(metric, str) and metric in metrics.BY_NAME:
+        return metrics.BY_NAME[metric]
+    if not callable(metric):
+        names = ", ".join(map(repr, ("loss", *metrics.BY_NAME)))
+        raise ValueError(f"metric must be one of {names}, a loss, a function or a `metrics.Metric`; got {metric!r}")
+    return metric if isinstance(metric, Metric) else Metric(metric)
+
+
+def _are_signs(y: np.ndarray, metric: Metric) -> bool:
+    """Least squares on ±1 is a classifier too."""
+    return "classes" in metric.targets and bool((np.abs(y) == 1).all())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CrossValidation:
+    """What `cross_validate` returns. Arrays have the grid's axes first.
+
+    Attributes:
+        axes: the values of each parameter that varies.
+        scores: the metric over all held-out predictions; NaN where a point failed.
+        failed: where a fit did not converge in some fold, or the score is not finite.
+        predictions: for each entry of `data.y`, the prediction made without its fold; NaN if not observed.
+    """
+
+    axes: dict[str, Any]
+    scores: np.ndarray
+    predictions: np.ndarray
+    _folds: Folds
+    _scorer: Scorer
+    _fit: Fit | None
+
+    @property
+    def metric(self) -> Metric:
+        return self._scorer.metric
+
+    @property
+    def tasks(self) -> np.ndarray:
+        return self._scorer.data.tasks
+
+    @property
+    def folds(self) -> np.ndarray:
+        """The fold of each row (or task, if tasks were held out); −1 where nothing is observed."""
+        return self._folds.ids
+
+    @property
+    def failed(self) -> np.ndarray:
+        return np.isnan(self.scores)
+
+    @property
+    def best_index(self) -> Point:
+        """The position of the best point in the grid."""
+        if self.failed.all():
+            raise ValueError(
+                "every point of the grid failed, so none is best: raise max_steps or tol if the fits did not "
+                f"converge, or check that the metric ({self.metric.name}) is defined on this data"
+            )
+        return best_point(self.scores, self.metric)
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The axes' values at the best point."""
+        chosen = {name: values[i] for (name, values), i in zip(self.axes.items(), self.best_index, strict=True)}
+        return {name: value.item() if isinstance(value, np.generic) else value for name, value in chosen.items()}
+
+    @property
+    def best_score(self) -> float:
+        return float(self.scores[self.best_index])
+
+    @property
+    def fit(self) -> Fit:
+        """The model at `best`, fitted to all the data."""
+        _ = self.best_index  # raises if there is none
+        assert self._fit is not None
+        return self._fit
+
+    @property
+    def at_edge(self) -> dict[str, str]:
+        """The parameters whose best value is the "lowest" or "highest" tried, where a wider grid may do better."""
+        edges = {}
+        for name, best in self.best.items():
+            values = self.axes[name]
+            if is_numeric(values) and min(values) < max(values) and 0 < abs(best) < np.inf:
+                edges |= {name: "lowest"} if best == min(values) else {name: "highest"} if best == max(values) else {}
+        return edges
+
+    @cached_property
+    def fold_scores(self) -> np.ndarray:
+        """The metric within each fold, on a last axis."""
+        return self._each_point(self._scorer.by_fold(self._folds))
+
+    @cached_property
+    def task_scores(self) -> np.ndarray:
+        """The metric within each task, on a last axis in the order of `tasks`."""
+        return self._each_point(self._scorer.by_task())
+
+    def _each_point(self, score: Scoring) -> np.ndarray:
+        scores = np.array([score(self.predictions[point]) for point in np.ndindex(self.scores.shape)])
+        return np.where(self.failed[..., None], np.nan, scores.reshape(*self.scores.shape, -1))
+
+    def to_frame(self, by: str | None = None) -> Any:
+        """A pandas data frame with a row per point, or with `by="fold"` or `"task"`, per point and fold or task."""
+        if by not in (None, "fold", "task"):
+            raise ValueError(f'by must be "fold", "task" or None; got {by!r}')
+        scores = self.scores if by is None else self.fold_scores if by == "fold" else self.task_scores
+        positions = np.indices(scores.shape)
+        axes = {name: np.fromiter(values, object)[positions[k]] for k, (name, values) in enumerate(self.axes.items())}
+        inner = {} if by is None else {by: positions[-1] if by == "fold" else self.tasks[positions[-1]]}
+        failed = self.failed[tuple(positions[: len(axes)])] | np.zeros(scores.shape, bool)
+        return grid_frame(scores.shape, axes, inner | {"score": scores, "failed": failed})
+
+    def __repr__(self) -> str:
+        grid = " × ".join(f"{len(values)} {name}" for name, values in self.axes.items()) or "one model"
+        lines = [f"CrossValidation({grid}, {self._folds})"]
+        if not self.failed.all():
+            where = ", ".join(f"{name}={brief(value)}" for name, value in self.best.items())
+            extreme = "highest" if self.metric.higher_is_better else "lowest"
+            score = f"{self.metric.name} {self.best_score:.4g}"
+            lines.append(f"{extreme} {score} at {where}" if where else score)
+            lines += [f"{name} is the {edge} value tried: extend its grid" for name, edge in self.at_edge.items()]
+        if self.failed.any():
+            lines.append(f"{self.failed.sum()} of {self.failed.size} points failed: see `failed`")
+        return "\n  ".join(lines)
+
+
+def best_point(scores: np.ndarray, metric: Metric) -> Point:
+    position = np.nanargmax(scores) if metric.higher_is_better else np.nanargmin(scores)
+    return tuple(map(int, np.unravel_index(position, scores.shape)))
+
+
+def is_numeric(values: Any) -> bool:
+    return all(isinstance(value, numbers.Real) and not isinstance(value, bool) for value in values)
