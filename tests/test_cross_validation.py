@@ -107,7 +107,9 @@ def test_classes_as_text_with_a_fold_that_trains_on_one_class():
     cv = mtk.cross_validate(model, data, metric="auc")
     last = seen & (TASK == 2)
     assert np.isnan(cv.task_scores[0])
-    np.testing.assert_allclose(cv.task_scores[2], roc_auc_score(y[last] > 0, cv.predictions[last], sample_weight=W[last]))
+    np.testing.assert_allclose(
+        cv.task_scores[2], roc_auc_score(y[last] > 0, cv.predictions[last], sample_weight=W[last])
+    )
     np.testing.assert_allclose(cv.scores, np.nanmean(cv.task_scores))
 
 
@@ -128,7 +130,9 @@ def test_best_follows_the_direction_of_the_metric():
     for metric in ("explained_variance", metrics.Metric(r2_score, higher_is_better=True)):
         cv = mtk.cross_validate(linear, LONG, metric=metric, **GRID)
         assert cv.best == loss.best
-        np.testing.assert_allclose(cv.scores[0, 0], r2_score(y[seen], cv.predictions[0, 0, seen], sample_weight=W[seen]))
+        np.testing.assert_allclose(
+            cv.scores[0, 0], r2_score(y[seen], cv.predictions[0, 0, seen], sample_weight=W[seen])
+        )
 
 
 def test_nmse_is_a_mean_over_tasks():
@@ -144,7 +148,7 @@ def test_ties_count_half():
 def test_a_best_value_at_the_edge_is_reported():
     cv = mtk.cross_validate(linear, LONG, lam=[1e3, 1e2, 1e4])
     assert cv.at_edge == {"lam": "lowest"} and "lam is the lowest" in repr(cv)
-    assert mtk.cross_validate(linear, LONG, mu=[1.0], lam=[1e-9, 1.0, 1e4]).at_edge == {}
+    assert mtk.cross_validate(rbf, WIDE, mu=[1.0], lam=[1e-6, 0.1, 1e4]).at_edge == {}
 
 
 def test_the_form_may_vary_and_a_failed_point_is_never_best():

@@ -5,8 +5,8 @@ import mtkernels as mtk
 from mtkernels import kernels, structures
 
 rng = np.random.default_rng(1)
-TASK, X, NOISE = np.repeat(np.arange(12), 15), rng.normal(size=(180, 6)), rng.normal(size=180)
-MEAN, OWN = rng.normal(size=6), rng.normal(size=(12, 6))
+TASK, X, NOISE = np.repeat(np.arange(40), 10), rng.normal(size=(400, 6)), rng.normal(size=400)
+MEAN, OWN = rng.normal(size=6), rng.normal(size=(40, 6))
 
 
 def tasks(shared, own):
