@@ -43,9 +43,9 @@ def task_matrix(fit: Fit | Any, *, term: int | None = None, normalize: bool = Tr
     for edge in np.flatnonzero(np.diff(np.array(list(clusters.values()))[order])) + 0.5:
         ax.axhline(edge, color="black", linewidth=0.6)
         ax.axvline(edge, color="black", linewidth=0.6)
-    tasks = list(clusters)
-    for axis in ax.xaxis, ax.yaxis:
-        _name_tasks(axis, [tasks[position] for position in order], "ordered by cluster")
+    names = np.array([str(task) for task in clusters])[order]
+    _name_ticks(ax.yaxis, names)
+    _name_tasks(ax.xaxis, names, "ordered by cluster")
     return ax
 
 
@@ -141,7 +141,7 @@ def task_gains(comparison: Comparison, over: str = "independent", *, ax: Axes = 
 
 
 def _axes(ax: Axes, size: tuple[float, float] = (6.4, 4.2)) -> Axes:
-    return ax or require("matplotlib.pyplot", "plots").subplots(figsize=size, layout="constrained")[1]
+    return ax or require("matplotlib.pyplot", "plots").subplots(figsize=size, layout="compressed")[1]
 
 
 def _grid_of(result: Any) -> CrossValidation:
@@ -171,11 +171,12 @@ def _name_ticks(axis: Any, values: Any) -> int:
     step = -(-len(values) // _MOST_TICKS)
     texts = [_text(value) for value in values[::step]]
     upright = axis.axis_name == "y" or len(texts) * (max(map(len, texts), default=0) + 1) <= 48
-    axis.set_ticks(range(0, len(values), step), texts, rotation=0 if upright else 90, **_PLAIN)
+    slanted = {"rotation": 35 if len(texts) <= 12 else 60, "ha": "right", "va": "center", "rotation_mode": "anchor"}
+    axis.set_ticks(range(0, len(values), step), texts, **({} if upright else slanted), **_PLAIN)
     return step
 
 
 def _text(value: Any) -> str:
     text = str(value) if isinstance(value, str | numbers.Integral) else brief(value)
-    text = f"{value:.3g}" if isinstance(value, float | np.floating) else text
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+    half = _LONGEST_LABEL // 2
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[1 - half :]}"
