@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 from sklearn.metrics import r2_score, roc_auc_score
 
 import mtkernels as mtk
@@ -98,6 +99,14 @@ def test_drawn_folds_depend_on_the_seed_but_not_on_order_labels_or_deleted_rows(
     assert (ids[W == 0] == -1).all()
     assert (Folds.of(5, mtk.Data.from_long(X[order], y[order], -TASK[order], W[order])).ids == ids[order]).all()
     assert (Folds.of(5, LONG, seed=1).ids != ids).any()
+
+
+def test_sparse_and_single_precision_inputs_get_the_same_folds_and_scores():
+    expected = mtk.cross_validate(linear(), LONG)
+    for inputs, dtype, rtol in (csr_array(X), float, 1e-10), (X.astype(np.float32), np.float32, 1e-4):
+        cv = mtk.cross_validate(linear(), mtk.Data.from_long(inputs, y.astype(dtype), TASK, W))
+        assert (cv.folds == expected.folds).all()
+        np.testing.assert_allclose(cv.scores, expected.scores, rtol=rtol)
 
 
 def test_classes_as_text_with_a_fold_that_trains_on_one_class():

@@ -11,7 +11,7 @@ import numpy as np
 from mtkernels._memory import refuse_if_too_large
 from mtkernels._precision import precise
 from mtkernels._progress import progress
-from mtkernels._pytree import is_concrete
+from mtkernels._pytree import form, is_concrete
 from mtkernels._warnings import ConvergenceWarning, warn
 from mtkernels.data import Data
 from mtkernels.fitting.fit import Job, warn_unless_converged
@@ -19,8 +19,8 @@ from mtkernels.fitting.predict import predict
 from mtkernels.fitting.result import Fit
 from mtkernels.fitting.targets import for_loss
 from mtkernels.model import Model
-from mtkernels.selection.folds import Folds
-from mtkernels.selection.grid import Grid, Point, fit_each
+from mtkernels.selection.folds import Folds, indexable_inputs
+from mtkernels.selection.grid import Grid, Point, fit_each, sharing_work
 from mtkernels.selection.leave_one_out import require_closed_form, residuals_of_each
 from mtkernels.selection.scores import CrossValidation, Scorer, best_point
 from mtkernels.solvers import Solver
@@ -145,7 +145,7 @@ class Trial:
         # Every fold predicts as many rows as the largest, so that all share one compilation.
         padded = np.resize(rows, self.folds.most_rows(data))
         index = data.n_tasks if self.folds.of_tasks else None if data.task is None else data.task[padded]
-        X = data.X[padded]
+        X = indexable_inputs(data)[padded]
         for point, fit, job in fit_each(models, data.with_weight(entries != fold), **self.options):
             del job  # or its kernel matrices would live while the next are built
             if fit.converged:
@@ -174,13 +174,4 @@ class Trial:
 
 def fingerprint(part: Any) -> tuple:
     """Equal for parts of the same form with the same numbers."""
-    leaves, form = jax.tree.flatten(part)
-    return form, *((np.shape(leaf), np.asarray(leaf).tobytes()) for leaf in leaves)
-
-
-def sharing_work(models: dict[Point, Model]) -> list[list[Point]]:
-    groups: dict[Any, list[Point]] = {}
-    for point, model in models.items():
-        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(model))
-        groups.setdefault((jax.tree.structure(model), shapes, fingerprint(model.kernels)), []).append(point)
-    return list(groups.values())
+    return form(part), *(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(part))

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
+from mtkernels._sparse import SparseRows
 from mtkernels.data import Data
 from mtkernels.labels import encode
 
@@ -74,20 +76,22 @@ def task_of_entries(data: Data) -> np.ndarray:
     return np.indices(data.weight.shape)[1] if data.task is None else np.asarray(data.task)
 
 
+def indexable_inputs(data: Data) -> Any:
+    """X as an array, or as a SciPy matrix if it is sparse."""
+    X = data.X
+    return csr_array((X.values, (X.rows, X.columns)), X.shape) if isinstance(X, SparseRows) else np.asarray(X)
+
+
 def _dealing_order(data: Data, used: np.ndarray, stratify: bool, rng: np.random.Generator) -> np.ndarray:
     """The used rows, shuffled and then grouped by task and class, so that dealing them in turn balances both."""
-    y, weight, X = (np.asarray(array)[used].reshape(used.sum(), -1) for array in (data.y, data.weight, data.X))
+    y, weight, X = (a[used].reshape(used.sum(), -1) for a in (data.y, data.weight, indexable_inputs(data)))
     y = np.where(weight > 0, y, 0)
     task = np.zeros(len(y), int) if data.task is None else np.asarray(data.task)[used]
     # Shuffling from an order that the contents decide makes the order of the rows irrelevant.
-    shuffled = np.lexsort((task, _ranks(y, weight, X)))[rng.permutation(len(y))]
+    # A sparse product sums each row alike, wherever it stands.
+    digest = csr_array(X) @ rng.random(X.shape[1])
+    shuffled = np.lexsort((task, digest, *weight.T, *y.T))[rng.permutation(len(y))]
     # Tasks take turns by their first row, so their names are irrelevant too.
     _, first, position = np.unique(task[shuffled], return_index=True, return_inverse=True)
-    strata = _ranks(weight > 0, y * stratify)
-    return shuffled[np.lexsort((strata[shuffled], first[position]))]
-
-
-def _ranks(*columns: np.ndarray) -> np.ndarray:
-    """A number for each row that depends only on its contents, and is equal for equal rows."""
-    rows = np.ascontiguousarray(np.hstack(columns) + 0.0, ">f8")  # adding zero turns −0 into 0
-    return np.unique(rows.view(f"V{rows[0].nbytes}")[:, 0], return_inverse=True)[1]
+    strata = np.hstack([weight > 0, y * stratify])[shuffled]
+    return shuffled[np.lexsort((*strata.T, first[position]))]

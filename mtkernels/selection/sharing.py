@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -131,7 +132,8 @@ def compare_sharing(
         raise ValueError("there is nothing to share: the data has one task")
     trial = Trial(models, data, folds, metric, "rows", seed, options)
     # A solver chosen for a learned structure need not suit the baselines.
-    plain = Trial(models, data, folds, metric, "rows", seed, options | {"solver": None})
+    plain = copy.copy(trial)
+    plain.options = options | {"solver": None}
 
     on_grid = trial.run(models, grid.axes, "multi-task grid")
     tuned = {"multi_task": _search_lam(trial, on_grid.fit.model, "multi-task")}
