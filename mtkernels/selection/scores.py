@@ -150,7 +150,7 @@ class CrossValidation:
     @property
     def at_edge(self) -> dict[str, str]:
         """The parameters whose best value is the "lowest" or "highest" tried, where a wider grid may do better."""
-        edges = {}
+        edges: dict[str, str] = {}
         for name, best in self.best.items():
             values = self.axes[name]
             if is_numeric(values) and min(values) < max(values) and 0 < abs(best) < np.inf:
