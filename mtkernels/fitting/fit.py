@@ -15,8 +15,10 @@ from mtkernels.data import Data
 from mtkernels.fitting.derivatives import solve
 from mtkernels.fitting.predict import at_data
 from mtkernels.fitting.result import Fit, FittedTerm
+from mtkernels.fitting.sparse import hashed_term
 from mtkernels.fitting.targets import for_loss
 from mtkernels.gram import Gram, build_gram
+from mtkernels.kernels import Hashed
 from mtkernels.model import Model
 from mtkernels.solvers.default import default_solver
 from mtkernels.solvers.driver import Solver, Stop
@@ -167,6 +169,8 @@ def _run(model: Model, inputs: Array, gram: Gram, solver: Solver, start: Iterate
 
 def _fitted_term(model: Model, inputs: Array, gram: Gram, point: Iterate, q: int) -> FittedTerm:
     A, parts, block = gram.tasks[q], gram.coefficient_parts(point.theta)[q], point.blocks.get(q)
+    if isinstance(model.kernels[q], Hashed):
+        return hashed_term(A, parts)
     coefficients = A.colour(parts) + (0 if block is None else gram.coefficients(block.functions))
     shared = A.shared(parts)
     width = model.kernels[q].n_features(inputs.shape[1])

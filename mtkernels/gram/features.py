@@ -36,7 +36,7 @@ class FeatureGram(Gram):
         if tiles is not None:
             # Padding repeats a real input, on which any kernel is finite, and has weight 0.
             X, y, weight = (
-                jnp.take(X, tiles.rows, axis=0, mode="clip"),
+                tiles.arrange_inputs(X),
                 tiles.arrange(y),
                 tiles.arrange(weight),
             )
