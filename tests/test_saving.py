@@ -18,11 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from fixtures import make_saved
 
 import mtkernels as mtk
 from mtkernels import kernels, losses, penalties, structures
 from mtkernels.saving.known import PARTS
-from tests.fixtures import make_saved
 
 FIXTURES = Path(make_saved.__file__).parent
 rng = np.random.default_rng(0)
