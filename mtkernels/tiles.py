@@ -11,6 +11,8 @@ from mtkernels._pytree import Array, Node, static
 _HEIGHTS = (*range(1, 17), 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
 # Starting on a tile costs about as much as this many rows.
 _OVERHEAD = 8
+# From this many features on, a matrix for every tile at once would outweigh the features.
+_WIDE = 64
 
 
 def tile_counts(sizes: np.ndarray, height: int) -> np.ndarray:
@@ -62,6 +64,17 @@ class Tiles(Node):
             return per_tile
         return jax.ops.segment_sum(per_tile, self.task, self.n_tasks, indices_are_sorted=True)
 
+    def products(self, left: Array, right: Array) -> Array:
+        """Each task's Σ left'·right over its tiles, from two arrays of (tiles, entries, features)."""
+        if left.shape[2] * right.shape[2] < _WIDE**2:
+            return self.total(jnp.einsum("bmi,bmj->bij", left, right))
+
+        def add(totals: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            return totals.at[tile[0]].add(tile[1].T @ tile[2]), None
+
+        zeros = jnp.zeros((self.n_tasks, left.shape[2], right.shape[2]), left.dtype)
+        return jax.lax.scan(add, zeros, (self.task, left, right))[0]
+
 
 class SpreadTiles(Tiles):
     """Rows that lie tile by tile already, so that none has to leave its device. Tiles are in any order."""
@@ -80,3 +93,6 @@ class SpreadTiles(Tiles):
 
     def total(self, per_tile: Array) -> Array:
         return jax.ops.segment_sum(per_tile, self.task, self.n_tasks)
+
+    def products(self, left: Array, right: Array) -> Array:
+        return self.total(jnp.einsum("bmi,bmj->bij", left, right))

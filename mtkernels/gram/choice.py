@@ -141,7 +141,7 @@ def _kernel_plan(data: Data, n_terms: int, quadratic: bool, exact: bool) -> _Pla
     separable = data.complete and n_terms == 1 and (quadratic or not exact)
     if data.layout == "wide" and (separable or (entries > _DENSE_ENTRIES and not exact)):
         return _Plan("kronecker", max(10 * (n**3 + T**3), _CHEAP_FLOPS), (n_terms + 4) * n**2 + functions)
-    return _Plan("dense", max(entries**3 / 3, _CHEAP_FLOPS), n_terms * n**2 + 2.5 * entries**2 + functions)
+    return _Plan("dense", max(entries**3 / 3, _CHEAP_FLOPS), n_terms * n**2 + 3 * entries**2 + functions)
 
 
 def _feature_plan(data: Data, shapes: list[_TermShape]) -> _Plan:
@@ -151,10 +151,10 @@ def _feature_plan(data: Data, shapes: list[_TermShape]) -> _Plan:
     own = sum(width for width, shape in zip(widths, shapes, strict=True) if shape.own)
     coupled = sum(width * shape.rank for width, shape in zip(widths, shapes, strict=True))
     T, rows = data.n_tasks, _n_inputs(data)
-    blocks = T if data.tiles is None else len(data.tiles.task)
+    rank = max(shape.rank for shape in shapes)
     flops = (rows if data.complete else data.y.size) * total**2 + T * (3 * own**2 * total + coupled**2) + coupled**3 / 3
-    numbers = 3 * rows * total + (blocks + 4 * T) * per_task * total + 3 * coupled**2 + 8 * data.y.size
-    return _Plan("features", flops, numbers + T * max(shape.rank for shape in shapes) * per_task * total)
+    numbers = 3 * rows * total + 6 * T * per_task * total + 3 * coupled**2 + 8 * data.y.size
+    return _Plan("features", flops, numbers + T * rank * (2 + min(rank, per_task * total)))
 
 
 def _iterative_plan(data: Data, shapes: list[_TermShape]) -> _Plan:
@@ -166,10 +166,10 @@ def _iterative_plan(data: Data, shapes: list[_TermShape]) -> _Plan:
         tiles = None if isinstance(data.X, SparseRows) or shape.hashed_into else data.tiles
         if tiles is not None and TiledDesign.has_blocks(tiles, width):
             flops += _WITH_BLOCKS * (stored + weights * (width + rank)) + 4 * stored * width + 10 * rank**3
-            numbers += (len(tiles.task) + 4 * (T + rank)) * width**2
+            numbers += 5 * (T + rank) * width**2
         else:
             flops += _WITH_DIAGONALS * (stored + weights * (1 + rank))
-        numbers += (6 if tiles is None else 3) * stored + 12 * weights + 4 * (T + rank) * rank
+        numbers += (8 if tiles is None else 3) * stored + 12 * weights + 4 * (T + rank) * rank
     return _Plan("iterative", max(flops, _DIRECT_FLOPS), numbers)
 
 

@@ -48,8 +48,8 @@ class TiledDesign(Design):
 
     @staticmethod
     def has_blocks(tiles: Tiles, width: float) -> bool:
-        """Whether whole moments take little more memory than the features."""
-        return width <= 4 * tiles.rows.shape[1] or len(tiles.task) * width**2 <= 2**24
+        """Whether whole moments are small, or take no more memory than the features."""
+        return tiles.n_tasks * width**2 <= max(tiles.rows.size * width, 2**24)
 
     def apply(self, functions: Array) -> Array:
         tiled = jnp.einsum("bmi,bi->bm", self.features, self.tiles.spread(functions))
@@ -61,7 +61,7 @@ class TiledDesign(Design):
     def moments(self, curvature: Array) -> Array:
         weighted = self._tiled(curvature)[:, :, None] * self.features
         if self.has_blocks(self.tiles, self.features.shape[-1]):
-            return self.tiles.total(weighted.mT @ self.features)
+            return self.tiles.products(weighted, self.features)
         return self.tiles.total(jnp.sum(weighted * self.features, axis=1))
 
     def largest(self) -> Array:

@@ -89,18 +89,12 @@ class IterativeGram(Gram):
     def load(self, target: Array) -> Array:
         return self.weight * target
 
-    def regress(
-        self, system: IterativeSystem, load: Array, offsets: tuple, guess: Weights | None = None
-    ) -> tuple[Weights, Array]:
+    def regress(self, system: IterativeSystem, load: Array, offsets: tuple, guess: Weights) -> tuple[Weights, Array]:
         offset = sum(self.apply(q, functions) for q, functions in enumerate(offsets) if functions is not None)
-        start = offset if guess is None else offset + self.values(guess)
-        residual = self.represent(system.scale * (load - self.weight * start))
-        if guess is None:
-            theta = self.solve(system, residual)
-        else:
-            residual = add_scaled(residual, -1, guess)
-            change = _conjugate_gradients(self._operator(system), system.precondition, residual, _WARM_REDUCTION)
-            theta = add_scaled(guess, 1, change)
+        pull = self.represent(system.scale * (load - self.weight * (offset + self.values(guess))))
+        residual = add_scaled(pull, -1, guess)
+        change = _conjugate_gradients(self._operator(system), system.precondition, residual, _WARM_REDUCTION)
+        theta = add_scaled(guess, 1, change)
         return theta, offset + self.values(theta)
 
     def rounding(self, c: Array, largest_variance: Array) -> Array:
