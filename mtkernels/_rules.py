@@ -48,7 +48,6 @@ def covariance(x: Array) -> Condition:
     """Not negative, in the sense that suits a number, a diagonal or a matrix."""
     if x.ndim < 2:
         return non_negative(x)
-    xp = x.__array_namespace__()
+    xp, holds = x.__array_namespace__(), symmetric(x)[0]
     eigenvalues = xp.linalg.eigvalsh(xp.where(xp.isfinite(x), x, 0))
-    holds = symmetric(x)[0] & (eigenvalues[0] >= -_SLACK * eigenvalues[-1])
-    return holds, "finite, symmetric and positive semi-definite"
+    return holds & (eigenvalues[0] >= -_SLACK * eigenvalues[-1]), "finite, symmetric and positive semi-definite"

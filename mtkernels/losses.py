@@ -69,19 +69,19 @@ class Loss(Node):
         return self.value(jnp.asarray(y) * 1.0, jnp.asarray(f) * 1.0)
 
     def value(self, y: Array, f: Array) -> Array:
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `value`")
 
     def dual(self, y: Array, u: Array) -> Array:
         """φ(u) = min over f of L(y, f) + uf, for u in its domain: minus the conjugate at −u."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `dual`")
 
     def project(self, y: Array, u: Array) -> Array:
         """A point of `dual`'s domain near u, and u itself if it lies there."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `project`")
 
     def prox(self, y: Array, v: Array, step: Array) -> Array:
         """argmin over f of step·L(y, f) + (f − v)²/2, for step ≥ 0."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `prox`")
 
     def pull(self, y: Array, f: Array) -> Array:
         """−∂L/∂f: the dual variable that belongs to f."""
@@ -164,6 +164,9 @@ class Hinge(PiecewiseLinear):
     """max(0, 1 − yf), for two classes."""
 
     targets: ClassVar[str] = "classes"
+
+    def value(self, y: Array, f: Array) -> Array:
+        return jnp.maximum(1 - y * f, 0)
 
     def interval(self, y: Array) -> tuple[Array, Array]:
         return jnp.minimum(y, 0), jnp.maximum(y, 0)
@@ -249,19 +252,19 @@ class Choice(Loss):
         return Curvature(jnp.exp(jax.nn.log_softmax(f) / 2), jax.nn.softmax(f))
 
     def prox(self, y: Array, v: Array, step: Array) -> Array:
-        # With q = log p, each option solves q + step·exp(q) = target − level, and `level` makes Σp = 1.
-        target = v + step * y
-
+        # Each option solves log p + step·(p − y) = v + level, and `level` makes Σp = 1.
         def newton(log_p: Array) -> Array:
             p = jnp.exp(log_p)
-            excess, slope = log_p + step * p - target, 1 + step * p
-            level = (jnp.sum(p * (1 - excess / slope), -1, keepdims=True) - 1) / jnp.sum(p / slope, -1, keepdims=True)
-            move = -(excess + level) / slope
+            excess, slope = log_p - v - step * self.project(y, y - p), 1 + step * p
+            level = jnp.sum(p * excess / slope, -1, keepdims=True) / jnp.sum(p / slope, -1, keepdims=True)
+            move = (level - excess) / slope
             # Rises are taken in p, where the equation is concave, so that they cannot overshoot.
             free = jnp.maximum(-jnp.log(step * p + tiny(p)), 0)
             return jax.nn.log_softmax(log_p + jnp.minimum(move, free) + jnp.log1p(jnp.maximum(move - free, 0)))
 
-        return target - step * jnp.exp(_fixed_point(newton, jax.nn.log_softmax(v)))
+        # f has the mean of v. Written as v + step·(y − p), it would lose a digit for each tenfold step.
+        log_p = _fixed_point(newton, jax.nn.log_softmax(v))
+        return log_p + jnp.mean(v - log_p, -1, keepdims=True)
 
 
 def _fixed_point(newton: Any, start: Array) -> Array:

@@ -119,6 +119,20 @@ class Scaled(Penalty):
     def dual_scale(self, M: Array) -> Array:
         return self.penalty.dual_scale(M / self.weight)
 
+    @property
+    def has_exact_step(self) -> bool:  # type: ignore[override]
+        return self.penalty.has_exact_step
+
+    def blank_memory(self, n_tasks: int, dtype: Any) -> Any:
+        return self.penalty.blank_memory(n_tasks, dtype)
+
+    def advance(self, B: Array, lam: Array, shift: Array, memory: Any) -> tuple[Array, Any]:
+        return self.penalty.advance(B, lam / self.weight, shift, memory)
+
+    def dual(self, M: Array, memory: Any) -> Dual:
+        limit, conjugate = self.penalty.dual(M / self.weight, memory)
+        return limit, lambda scale: self.weight * conjugate(scale)
+
     def is_convex(self) -> Array:
         return self.penalty.is_convex()
 

@@ -6,15 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 
 from mtkernels import _rules
-from mtkernels._pytree import Array, brief, is_concrete, number, static
+from mtkernels._pytree import Array, brief, number, static
 from mtkernels.penalties.spectral import SpectralPenalty
 
 
 class _Weighted(SpectralPenalty):
-    def check(self, n_tasks: int) -> None:
-        weight = self.weight  # type: ignore[attr-defined]
-        if is_concrete(weight) and weight == 0:
-            raise ValueError(f"{self!r} leaves A free to grow without bound; give it a positive weight")
+    @property
+    def vanishes(self) -> bool:
+        return self.weight == 0  # type: ignore[attr-defined]
 
 
 class Trace(_Weighted):

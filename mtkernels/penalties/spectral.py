@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from mtkernels import _rules
 from mtkernels._linalg import safe_sqrt
 from mtkernels._precision import epsilon, tiny
-from mtkernels._pytree import Array, brief, number
+from mtkernels._pytree import Array, brief, is_concrete, number
 from mtkernels._roots import increasing_root, reach
 from mtkernels.penalties.base import Dual, EigenPenalty, Penalty, indicator
 
@@ -40,6 +40,15 @@ class SpectralPenalty(EigenPenalty):
     @property
     def trace_limit(self) -> Array | None:
         return None
+
+    @property
+    def vanishes(self) -> bool:
+        """Whether weights of zero leave nothing of the penalty."""
+        return False
+
+    def check(self, n_tasks: int) -> None:
+        if is_concrete(self) and self.vanishes:
+            raise ValueError(f"{self!r} leaves A free to grow without bound; give it a positive weight")
 
     def is_convex(self) -> Array:
         """Checked numerically: f′ must never fall, at 16 points a decade from 1e-8 to 1e8."""
@@ -197,6 +206,10 @@ class ScaledSpectral(SpectralPenalty):
     def trace_limit(self) -> Array | None:
         return self.penalty.trace_limit
 
+    @property
+    def vanishes(self) -> bool:
+        return self.trace_limit is None and (self.weight == 0 or self.penalty.vanishes)
+
     def __repr__(self) -> str:
         return f"{brief(self.weight)} * {self.penalty!r}"
 
@@ -223,6 +236,10 @@ class SpectralSum(SpectralPenalty):
     def trace_limit(self) -> Array | None:
         limits = [part.trace_limit for part in self.parts if part.trace_limit is not None]
         return functools.reduce(jnp.minimum, limits) if limits else None
+
+    @property
+    def vanishes(self) -> bool:
+        return all(part.vanishes for part in self.parts)
 
     def __repr__(self) -> str:
         return "(" + " + ".join(map(repr, self.parts)) + ")"

@@ -72,7 +72,7 @@ class BlockCoordinate(Solver):
         def sweep(state: _Sweep) -> _Sweep:
             # The bound is first-order in the dual point's error, which is the root of the inner gap.
             inner_tol = jnp.minimum(jnp.nan_to_num(state.progress.error, nan=1.0) ** 2, 1e-4)
-            point = solve_at(problem, jax.tree.map(matrix_root, state.matrices), state.point, inner_tol)
+            point = solve_at(problem, jax.tree.map(_root, state.matrices), state.point, inner_tol)
             products = {q: gram.products(block.functions) for q, block in point.blocks.items()}
             size = safe_sqrt(sum(map(jnp.trace, products.values()), jnp.zeros_like(lam)))
             delta, found = state.delta, certify(problem, point, lam * state.delta**2)
@@ -83,7 +83,8 @@ class BlockCoordinate(Solver):
             moved = _relative_change(matrices, state.matrices)
             if self.delta is None:
                 # Follow the path: tighten the barrier once it, and not the descent, is what holds the gap up.
-                close = jnp.where(state.progress.convex, smoothed.gap <= found.gap, moved <= delta / size)
+                # Any sooner, and A's range is left behind, since it turns ever more slowly as δ falls.
+                close = jnp.where(state.progress.convex, smoothed.gap <= 0.1 * found.gap, moved <= delta / size)
                 delta = jnp.where(
                     state.progress.steps == 0, size / problem.n_tasks**0.5, jnp.where(close, 0.7, 1) * delta
                 )
@@ -108,6 +109,11 @@ def _a_step(penalty: Penalty, products: Array, lam: Array, delta: Array) -> Arra
     return penalty.step(add_diagonal(products, jnp.maximum(delta**2, floor)), lam, jnp.zeros_like(lam))
 
 
+def _root(A: Array) -> Array:
+    # Exactly zero at zero, or where the optimum is 0 no relative gap would close.
+    return jnp.where(jnp.any(A != 0), matrix_root(A), 0)
+
+
 def _relative_change(new: dict[int, Array], old: dict[int, Array]) -> Array:
     return sum(jnp.linalg.norm(new[q] - A) / (jnp.linalg.norm(A) + tiny(A)) for q, A in old.items())
 
@@ -116,6 +122,7 @@ def _relative_change(new: dict[int, Array], old: dict[int, Array]) -> Array:
 def a_step(K: Any, C: Any, lam: Any = 1.0, *, delta: Any, penalty: Penalty) -> Array:
     """The A that minimises `objectives.problem_s` at this C."""
     products = jnp.asarray(C).T @ jnp.asarray(K) @ jnp.asarray(C) * 1.0
+    penalty.check(len(products))
     penalty, lam, delta = cast((penalty, lam, delta), products.dtype)
     return _a_step(penalty, products, lam, delta)
 
@@ -131,5 +138,5 @@ def c_step(K: Any, Y: Any, A: Any, lam: Any = 1.0, *, loss: Loss | None = None, 
 @jax.jit
 def _c_step(model: Model, A: Array, data: Data) -> Array:
     problem = Problem.of(model, build_gram(model, data, learned_is_dense=True))
-    point = solve_at(problem, {0: matrix_root(A)}, BlockCoordinate().blank(problem), 0.0)
+    point = solve_at(problem, {0: _root(A)}, BlockCoordinate().blank(problem), 0.0)
     return problem.gram.coefficients(point.blocks[0].functions).T
