@@ -6,7 +6,6 @@ oracles.convex_solve(model, data)              any convex model: objective, valu
 oracles.assert_optimal(fit, data)              converged, at the optimum, and with an honest gap
 """
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -257,16 +256,21 @@ def convex_solve(model, data, *, delta=0.0):
     )
 
 
+# Aim for 1e-10, and accept 1e-7, which cvxpy then calls inaccurate.
+_TOLERANCES = {
+    f"{prefix}tol_{name}": tolerance
+    for prefix, tolerance in (("", 1e-10), ("reduced_", 1e-7))
+    for name in ("gap_abs", "gap_rel", "feas")
+}
+
+
 def minimise(cost, constraints=()):
     """The least value of a cvxpy expression, which leaves its variables at the minimiser."""
     program = cp.Problem(cp.Minimize(cost), list(constraints))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the status is checked below
-        solve = functools.partial(program.solve, canon_backend=cp.SCIPY_CANON_BACKEND)
-        solve(cp.CLARABEL)
-        if program.status != cp.OPTIMAL:
-            solve(cp.SCS, eps=1e-9)
-    assert program.status == cp.OPTIMAL, f"the oracle failed: {program.status}"
+        program.solve(cp.CLARABEL, canon_backend=cp.SCIPY_CANON_BACKEND, **_TOLERANCES)
+    assert program.status in (cp.OPTIMAL, cp.OPTIMAL_INACCURATE), f"the oracle failed: {program.status}"
     return program.solution.opt_val
 
 
