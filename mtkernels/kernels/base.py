@@ -28,6 +28,8 @@ class Kernel(Node):
         """The matrix of k(x, z) over the rows of X and Z (by default X again)."""
         X = as_inputs(X)
         Z = X if Z is None else as_inputs(Z)
+        if X.shape[1] != Z.shape[1]:
+            raise ValueError(f"X has {X.shape[1]} columns but Z has {Z.shape[1]}")
         kernel, X, Z = cast((self, X, Z), jnp.promote_types(X.dtype, Z.dtype))
         return kernel.matrix(jnp.asarray(X), jnp.asarray(Z))
 
