@@ -10,21 +10,42 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.cluster import hierarchy
 
 from mtkernels._precision import epsilon, precise
 from mtkernels.fitting.result import Fit
-from mtkernels.penalties import Clustered, Penalty
+from mtkernels.penalties import Clustered, Laplacian, Penalty, SparseBasis
+from mtkernels.penalties.features import FeatureVariances
+from mtkernels.penalties.sparse import SparseSum
 
-__all__ = ["clusters", "correlations", "order", "rank"]
+__all__ = [
+    "clusters",
+    "correlations",
+    "edges",
+    "feature_matrix",
+    "loadings",
+    "matrix",
+    "order",
+    "rank",
+    "selected_features",
+]
 
 _RESTARTS = 10
+# `OffDiagonalL1` reaches its zeros only in the limit; at the default `tol` they are far below this share.
+_SPARSE_THRESHOLD = 1e-3
 
 
 class _Relations(NamedTuple):
     tasks: list
     total: np.ndarray  # A, given and learned parts together
     found: np.ndarray  # the learned part, or all of A if there is none
-    penalty: Penalty | None
+    penalty: Penalty | None = None
+    learned: Any = None
+
+
+def matrix(fit: Fit | Any, *, term: int | None = None) -> np.ndarray:
+    """One term's A, given and learned parts together, in the order of `fit.tasks`."""
+    return _read(fit, term).total
 
 
 def correlations(fit: Fit | Any, *, term: int | None = None) -> np.ndarray:
@@ -53,7 +74,76 @@ def clusters(fit: Fit | Any, n_clusters: int | None = None, *, term: int | None 
 
 def order(fit: Fit | Any, *, term: int | None = None) -> np.ndarray:
     """The tasks' positions, arranged cluster by cluster, so that `A[np.ix_(order, order)]` shows its blocks."""
-    return np.argsort(_cluster(_read(fit, term), None), kind="stable")
+    relations = _read(fit, term)
+    T = len(relations.tasks)
+    if T < 3:
+        return np.arange(T)
+    # Within a cluster, like tasks go side by side.
+    apart = np.sqrt(1 - _unit_diagonal(relations.found)[np.triu_indices(T, 1)])
+    leaves = hierarchy.leaves_list(hierarchy.linkage(apart, "average", optimal_ordering=T <= 500))
+    return np.lexsort((np.argsort(leaves), _cluster(relations, None)))
+
+
+def edges(fit: Fit | Any, *, threshold: float | None = None, term: int | None = None) -> dict[tuple[Any, Any], float]:
+    """The related pairs of tasks, by label, each with its weight, strongest first.
+
+    Under `Laplacian` the weights are the learned graph's. Otherwise they are the entries of the learned part of A,
+    and can be negative. Weights of at most `threshold` times the largest entry are left out: by default,
+    those that are zero but for rounding or the solver's tolerance.
+    """
+    relations = _read(fit, term)
+    weights = np.asarray(relations.learned.parameters) if isinstance(relations.penalty, Laplacian) else relations.found
+    if threshold is None and isinstance(relations.penalty, SparseSum):
+        threshold = _SPARSE_THRESHOLD
+    pairs = sorted(np.argwhere(np.triu(_stands_out(weights, threshold), 1)), key=lambda pair: -abs(weights[*pair]))
+    return {(relations.tasks[s], relations.tasks[t]): float(weights[s, t]) for s, t in pairs}
+
+
+def loadings(fit: Fit, *, term: int | None = None) -> np.ndarray:
+    """L with LL' equal to the learned part of A: how much each task (row) takes of each shared function (column).
+
+    Under `SparseBasis` it is the learned sparse factor, and otherwise the principal axes. The longest
+    column comes first, and columns of zeros are left out.
+    """
+    relations = _read(fit, term)
+    if isinstance(relations.penalty, SparseBasis):
+        L = np.asarray(relations.learned.parameters)
+    else:
+        eigenvalues, vectors = np.linalg.eigh(relations.found)
+        L = vectors * np.sqrt(np.abs(eigenvalues) * _stands_out(eigenvalues, None))
+    lengths = np.linalg.norm(L, axis=0)
+    L = L[:, np.argsort(-lengths)[: np.count_nonzero(lengths)]]
+    return L * np.where(L.max(axis=0) < -L.min(axis=0), -1, 1).astype(L.dtype) + 0.0
+
+
+def selected_features(fit: Fit, *, term: int | None = None) -> np.ndarray:
+    """The positions of the features that `FeatureSelection` kept. Under `Linear` they are columns of X."""
+    q = _term(fit, term)
+    learned = fit.terms[q].learned
+    if not isinstance(learned, FeatureVariances):
+        raise ValueError("selected_features needs a term with `Learned(FeatureSelection(weight))`")
+    return np.flatnonzero(learned.core)
+
+
+def feature_matrix(fit: Fit, *, term: int | None = None) -> np.ndarray:
+    """Argyriou, Evgeniou and Pontil's D, over the kernel's features, with trace 1 unless nothing was learned.
+
+    It is proportional to (W'W)^½ for the learned part's weights W, and its top eigenvectors are the features
+    that tasks share. Under `FeatureSelection` it is diagonal.
+    """
+    q = _term(fit, term)
+    fitted = fit.terms[q]
+    if isinstance(fitted.learned, FeatureVariances):
+        D = np.diag(fitted.learned.core)
+    elif fitted.explicit:
+        relations = _read(fit, q)
+        # Each part of A takes its own share of the functions.
+        share = relations.found @ np.linalg.pinv(relations.total, epsilon(relations.total) ** 0.75, hermitian=True)
+        _, sizes, directions = np.linalg.svd(share @ np.asarray(fitted.coefficients), full_matrices=False)
+        D = (directions.T * sizes) @ directions
+    else:
+        raise ValueError("feature_matrix needs a kernel with a small feature map, such as Linear or Nystrom")
+    return D / (np.trace(D) or 1)
 
 
 def _term(fit: Fit, term: int | None) -> int:
@@ -77,11 +167,11 @@ def _read(fit: Fit | Any, term: int | None) -> _Relations:
         A = np.asarray(fit) * 1.0
         if A.ndim != 2 or A.shape[0] != A.shape[1] or not A.size or not np.isfinite(A).all():
             raise ValueError(f"expected a fit, or a finite T×T matrix; got shape {A.shape}")
-        return _Relations(list(range(len(A))), A, A, None)
+        return _Relations(list(range(len(A))), A, A)
     q = _term(fit, term)
     total, learned = np.asarray(fit.A[q] if len(fit.terms) > 1 else fit.A), fit.terms[q].learned
     found = total if learned is None else np.asarray(precise(type(learned).dense)(learned))
-    return _Relations(list(fit.names.tasks.values), total, found, fit.model.penalties[q])
+    return _Relations(list(fit.names.tasks.values), total, found, fit.model.penalties[q], learned)
 
 
 def _stands_out(values: np.ndarray, threshold: float | None) -> np.ndarray:

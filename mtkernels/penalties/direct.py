@@ -24,6 +24,9 @@ class DirectPenalty(Penalty):
     # Whether the functions must be weight vectors, a column for each feature of the kernel.
     needs_weights: ClassVar[bool] = False
 
+    def value(self, A: Array) -> Array:
+        raise ValueError(f"{type(self).__name__} has no value at a task matrix: it penalises what A is built from")
+
     def blank(self, functions: Array) -> LearnedMatrix:
         """What is learned, before any step, for functions of this shape."""
         raise NotImplementedError

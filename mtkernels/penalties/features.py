@@ -47,9 +47,6 @@ class FeatureSelection(DirectPenalty):
 
     needs_weights: ClassVar[bool] = True
 
-    def value(self, A: Array) -> Array:
-        raise ValueError("FeatureSelection penalises the features' variances, and has no value at a task matrix")
-
     def times(self, weight: Array) -> FeatureSelection:
         return FeatureSelection(self.weight * FeatureSelection(weight).weight)
 

@@ -1,10 +1,18 @@
 """The solver a model gets when the caller names none."""
 
+from mtkernels._pytree import nodes
 from mtkernels.model import Model
+from mtkernels.penalties import Spectral
+from mtkernels.penalties.nonconvex import is_not_convex
 from mtkernels.solvers.admm import ADMM
 from mtkernels.solvers.driver import Solver
 from mtkernels.solvers.given import solver_for_given
+from mtkernels.solvers.nonconvex import NonConvex
 
 
 def default_solver(model: Model) -> Solver:
-    return ADMM() if model.learns_structure else solver_for_given(model.loss)
+    if not model.learns_structure:
+        return solver_for_given(model.loss)
+    # One solver serves a whole sweep or trace, over which a `Spectral`'s numbers may make it convex or not.
+    undecided = any(isinstance(part, Spectral) and part.params for part in nodes(model))
+    return NonConvex() if undecided or any(map(is_not_convex, filter(None, model.penalties))) else ADMM()

@@ -1,0 +1,150 @@
+"""ADMM for penalties that are not convex, on which the plain loop cycles.
+
+Near a local minimum the steps converge once each stiffness is well above the penalty's downward
+curvature. So this loop measures that curvature as it goes, and keeps a floor under the stiffnesses.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._linalg import safe_sqrt
+from mtkernels._precision import epsilon
+from mtkernels._pytree import Array, Node, add_scaled, choose
+from mtkernels.gram import Gram
+from mtkernels.model import Model
+from mtkernels.penalties.nonconvex import Parameterised
+from mtkernels.solvers.admm import ADMM, _adapted, _Loop, _point
+from mtkernels.solvers.anderson import Anderson
+from mtkernels.solvers.certificate import certify
+from mtkernels.solvers.driver import Progress, Stop
+from mtkernels.solvers.problem import Problem
+from mtkernels.solvers.splitting import Pass, Sides, Splitting, covector
+
+_PATIENCE = 300  # rounds
+_MARGIN = 20.0  # of a stiffness over the downward curvature; over-relaxed steps need more than 10
+# A floor rises to at most this many times the stiffness, and sinks by this factor whenever stiffnesses adapt.
+_RISE, _SINK = 2.0, 0.7
+
+
+class _Standing(Node):
+    """How a stretch between adaptations went."""
+
+    stationarity: Array  # the least
+    objective: Array  # the last
+
+
+class _Guarded(Node):
+    loop: _Loop
+    floor: Sides
+    now: _Standing
+    before: _Standing
+
+
+class NonConvex(ADMM):
+    """Finds a stationary point under any penalty, and is the default where one may not be convex.
+
+    `fit.stationarity` is the relative error in the first-order conditions. Where the problem turns out
+    to be convex, the fit has a gap as usual.
+    """
+
+    default_steps: ClassVar[int] = 50_000
+
+    def check(self, model: Model) -> None:
+        if not model.learns_structure:
+            raise ValueError("NonConvex needs a Learned structure; leave `solver` out")
+
+    def resume(self, problem: Problem, progress: Progress, stop: Stop) -> Progress:
+        load = problem.gram.load(problem.gram.y)
+
+        def running(state: _Guarded) -> Array:
+            return state.loop.progress.running(stop, _PATIENCE)
+
+        def run_until_adapted(state: _Guarded) -> _Guarded:
+            splitting = Splitting.of(problem, state.loop.stiffness, load)
+            state = state.replace(loop=state.loop.replace(changed=jnp.asarray(False)))
+            return jax.lax.while_loop(
+                lambda both: running(both[0]) & ~both[0].loop.changed,
+                lambda both: self._round(splitting, stop, *both),
+                (state, Anderson.empty(state.loop.point, problem.lam.dtype)),
+            )[0]
+
+        loop, unknown = self._begin(problem, progress), _Standing(problem.lam * jnp.inf, problem.lam * jnp.inf)
+        first = _Guarded(loop, jax.tree.map(jnp.zeros_like, loop.stiffness), unknown, unknown)
+        return jax.lax.while_loop(running, run_until_adapted, first).loop.progress
+
+    def _round(self, splitting: Splitting, stop: Stop, state: _Guarded, memory: Anderson) -> tuple[_Guarded, Anderson]:
+        loop, gram = state.loop, splitting.problem.gram
+        steps = jnp.minimum(self.steps_per_check, stop.max_steps - loop.progress.steps)
+        (image, found), (last_point, last) = jax.lax.fori_loop(
+            0, steps, lambda _, pair: (splitting.step(*pair[0]), pair[0]), ((loop.point, loop.found),) * 2
+        )
+        # Anderson is drawn to saddles too. They lie behind the point, where no minimum does.
+        memory, jumped = memory.extrapolate(loop.point, image, splitting.covector)
+        travel, jump = add_scaled(image, -1, loop.point), add_scaled(jumped, -1, loop.point)
+        ahead = _total(loop.stiffness, _products(gram, add_scaled(jump, -0.5, travel), travel)) >= 0
+
+        iterate = splitting.iterate(found)
+        certificate = certify(splitting.problem, iterate)
+        stationarity = _stationarity(gram, loop.stiffness, add_scaled(image, -1, last_point), found)
+        progress = loop.progress.record(iterate, certificate, steps, stationarity)
+        state = state.replace(
+            loop=loop.replace(point=choose(ahead, jumped, image), found=found, progress=progress),
+            now=_Standing(jnp.minimum(state.now.stationarity, stationarity), certificate.objective),
+        )
+        return _adapted_above_floor(gram, state, _downward_curvature(gram, last, found)), memory
+
+
+def _products(gram: Gram, left: Sides, right: Sides) -> Sides:
+    return jax.tree.map(jnp.vdot, left, covector(gram, right))
+
+
+def _total(weights: Sides, values: Sides) -> Array:
+    return sum(jax.tree.leaves(jax.tree.map(jnp.multiply, weights, values)))
+
+
+def _stationarity(gram: Gram, stiffness: Sides, move: Sides, found: Pass) -> Array:
+    """The forces that a step left unbalanced, relative to the multipliers: stiffness alone cannot make it small."""
+    unbalanced = _total(stiffness, _products(gram, move, move))
+    size = _total(jax.tree.map(jnp.reciprocal, stiffness), _products(gram, found.dual, found.dual))
+    inner = (block.A.stationarity for block in found.blocks.values() if isinstance(block.A, Parameterised))
+    return functools.reduce(jnp.maximum, inner, safe_sqrt(jnp.abs(unbalanced) / jnp.where(size > 0, size, 1)))
+
+
+def _downward_curvature(gram: Gram, last: Pass, found: Pass) -> Sides:
+    """Of each side, along its latest step; 0 if that step is lost in rounding."""
+    primal, dual = add_scaled((found.primal, found.dual), -1, (last.primal, last.dual))
+    return jax.tree.map(
+        lambda work, length, size: jnp.where(length > epsilon(size) ** 1.4 * jnp.abs(size), -work / length, 0),
+        _products(gram, primal, dual),
+        _products(gram, primal, primal),
+        _products(gram, found.primal, found.primal),
+    )
+
+
+def _adapted_above_floor(gram: Gram, state: _Guarded, curvature: Sides) -> _Guarded:
+    loop, now, before = state.loop, state.now, state.before
+    due = loop.progress.steps >= loop.due
+    # A cycle that hides its curvature still shows, as a stretch in which nothing improved.
+    stalled = due & (now.stationarity > 0.7 * before.stationarity) & (now.objective >= before.objective)
+    stalled &= (loop.progress.steps > 100) & ~loop.progress.convex
+
+    def raised(floor: Array, curvature: Array, stiffness: Array) -> Array:
+        needed = jnp.minimum(jnp.where(stalled, jnp.inf, _MARGIN * curvature), _RISE * stiffness)
+        return jnp.maximum(needed, jnp.where(due & ~stalled, _SINK * floor, floor))
+
+    floor, adapted = jax.tree.map(raised, state.floor, curvature, loop.stiffness), _adapted(gram, loop)
+    wanted = jax.tree.map(jnp.maximum, adapted.stiffness, floor)
+    ratios = jnp.array(jax.tree.leaves(jax.tree.map(jnp.divide, wanted, loop.stiffness)))
+    changed = jnp.any(jnp.abs(jnp.log(ratios)) > -jnp.log(_SINK))
+    loop = adapted.replace(
+        stiffness=choose(changed, wanted, loop.stiffness),
+        point=choose(changed, _point(loop.found, wanted), loop.point),
+        changed=changed,
+    )
+    fresh = now.replace(stationarity=jnp.full_like(now.stationarity, jnp.inf))
+    return _Guarded(loop, floor, choose(due, fresh, now), choose(due, now, before))
