@@ -1,0 +1,48 @@
+"""`log_evidence`: how probable the data are under a model, with its functions integrated out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtkernels._precision import precise
+from mtkernels._pytree import Array, all_conditions_hold, is_concrete
+from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels.data import Data
+from mtkernels.fitting.gaussian import Conditioned, condition, noise_is_valid, prepared
+from mtkernels.model import Model
+
+
+@precise
+def log_evidence(model: Model, data: Data, *, noise: Any = None) -> Array:
+    """The log marginal likelihood of the data. It has a first derivative in every number of the model.
+
+    For `Squared` it is exact: y is normal with covariance σ²G/λ plus that of the noise. For `Logistic`
+    and `Choice` it is Laplace's approximation under the prior covariance G/2λ. A weight counts rows:
+    0 deletes one, and 2 repeats it.
+
+    Args:
+        noise: for the squared loss, the noise variance σ²; by default the value that maximises the
+            evidence. It can also be a variance per task, or for wide data a T×T covariance across
+            outputs, and σ² is then the mean of the variances.
+    """
+    value = _log_evidence(*prepared(model, data, noise))
+    if is_concrete(value) and np.isnan(value):
+        warn("the evidence broke down. Scale the inputs and targets, raise lam, or use float64.", ConvergenceWarning)
+    return value
+
+
+@jax.jit
+def _log_evidence(model: Model, data: Data, noise: Array | None) -> Array:
+    valid = all_conditions_hold((model, data)) & (True if noise is None else noise_is_valid(noise))
+    return jnp.where(valid, evidence_of(condition(model, data, noise), model, data, noise), jnp.nan)
+
+
+def evidence_of(found: Conditioned, model: Model, data: Data, noise: Array | None) -> Array:
+    if not model.loss.quadratic:
+        return -found.misfit - found.logdet / 2
+    level = found.noise_level(data, noise)
+    return -(found.misfit / level + found.logdet + jnp.sum(data.weight) * jnp.log(2 * np.pi * level)) / 2

@@ -1,0 +1,233 @@
+"""`tune`: choosing a model's numbers by gradient ascent on the evidence or on leave-one-out."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtkernels._precision import cast, precise, tiny
+from mtkernels._pytree import Array, Node, brief, is_concrete, static
+from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels.data import Data, Names
+from mtkernels.fitting.fit import checked, fit
+from mtkernels.fitting.gaussian import condition, prepared, with_noise_as_targets, with_noise_as_weights
+from mtkernels.fitting.result import Fit
+from mtkernels.fitting.uncertainty import Posterior, posterior
+from mtkernels.labels import Labels
+from mtkernels.model import Model
+from mtkernels.priors import Parameter, Positive, fixed, free
+from mtkernels.selection.ascent import Point, ascend
+from mtkernels.selection.evidence import evidence_of
+from mtkernels.selection.grid import Grid
+from mtkernels.selection.leave_one_out import leave_one_out_error, require_closed_form
+
+__all__ = ["Tuned", "fixed", "free", "tune"]
+
+_OPTIONS = ("criterion", "log_prior", "tol", "max_steps")
+
+
+class Optimum(Node):
+    """Where a search ended. See `Tuned`."""
+
+    best: dict[str, Array]
+    model: Model
+    noise: Array | None
+    score: Array
+    log_prior: Array
+    converged: Array
+    steps: Array
+
+
+class Tuned(Optimum):
+    """What `tune` returns.
+
+    Attributes:
+        best: the parameters' values, by name.
+        model, fit: the model at `best`, and its fit to all the data.
+        noise: the noise variance, variances or covariance; None if the loss has none
+            or the criterion is leave-one-out.
+        score: the log evidence at `best`, or the leave-one-out mean squared error.
+        log_prior: the sum of the log priors at `best`, up to a constant.
+        converged, steps: whether the search reached a maximum, and in how many steps.
+    """
+
+    fit: Fit
+
+    def posterior(self, data: Data) -> Posterior:
+        """The fit's posterior under the noise that was found, given the data it was tuned on."""
+        return posterior(self.fit, data, noise=self.noise)
+
+    def __repr__(self) -> str:
+        best = ", ".join(f"{name}={brief(value)}" for name, value in self.best.items())
+        state = "converged" if self.converged else "NOT converged"
+        return f"Tuned({best}; score={self.score:.6g}, {state} in {self.steps} steps)"
+
+
+def tune(
+    model: Callable[..., Model],
+    data: Data,
+    /,
+    *,
+    criterion: Literal["evidence", "loo"] = "evidence",
+    log_prior: Callable[..., Array] | None = None,
+    tol: float = 1e-4,
+    max_steps: int = 1000,
+    **start: Any,
+) -> Tuned:
+    """Find the parameters of `model(**parameters)` that maximise the evidence times the priors, and fit it.
+
+    Another call with the same function and the same shapes does not compile again.
+
+    Args:
+        model: a function from named parameters to a `Model`, which must accept traced values.
+        criterion: "loo" minimises the exact leave-one-out squared error instead.
+        log_prior: a function of the same parameters, which is added to what is maximised.
+        tol: stop once a few steps in a row gain less than this in log evidence.
+        max_steps: the most L-BFGS steps; a search that stops short warns.
+        **start: each parameter's starting value. A number or array is positive and moves in log space;
+            `free(...)` has any sign, `fixed(...)` stays, and `priors` has the rest. `noise`, as in
+            `log_evidence`, can be tuned too; the model function gets it only if it has such a parameter.
+    """
+    found = search(model, data, start, criterion=criterion, log_prior=log_prior, tol=tol, max_steps=max_steps)
+    if not found.converged:
+        mend = "Raise max_steps" if found.steps == max_steps else "No step improves it: scale X and y, raise tol"
+        warn(f"tune did not converge in {found.steps} steps. {mend}, or add priors.", ConvergenceWarning)
+    return fitted(found, data).replace(best={name: found.best[name] for name in start})
+
+
+@precise
+def fitted(found: Optimum, data: Data) -> Tuned:
+    """The optimum with its fit, under the noise that was found."""
+    if np.ndim(found.noise):
+        data = _absorb_noise(*prepared(found.model, data, found.noise)).replace(names=data.names)
+    return Tuned(**vars(found), fit=fit(found.model, data))
+
+
+@jax.jit
+def _absorb_noise(model: Model, data: Data, noise: Array) -> Data:
+    if noise.ndim == 1:
+        return with_noise_as_weights(data, noise)
+    return with_noise_as_targets(data, noise, condition(model, data, noise).values)
+
+
+@dataclass(frozen=True)
+class _Goal:
+    """What is maximised. It is the key under which compiled code is kept."""
+
+    model: Callable[..., Model]
+    criterion: str
+    log_prior: Callable[..., Array] | None
+
+    def arguments(self, values: dict[str, Any]) -> dict[str, Any]:
+        wants_noise = "noise" in inspect.signature(self.model).parameters
+        return {name: value for name, value in values.items() if name != "noise" or wants_noise}
+
+
+class _Problem(Node):
+    goal: _Goal = static()
+    parameters: dict[str, Parameter]
+    data: Data
+
+    def values_at(self, position: Array) -> tuple[dict[str, Array], Array]:
+        """The parameters' values, and their log prior."""
+        names = sorted(self.parameters)
+        pieces = jnp.split(position, np.cumsum([self.parameters[name].size for name in names])[:-1])
+        found = {name: self.parameters[name].at(piece) for name, piece in zip(names, pieces, strict=True)}
+        values = {name: value for name, (value, _) in found.items()}
+        joint = 0.0 if self.goal.log_prior is None else self.goal.log_prior(**values)
+        return values, sum((prior for _, prior in found.values()), joint)
+
+
+@precise
+def search(
+    model: Callable[..., Model],
+    data: Data,
+    start: dict[str, Any],
+    *,
+    criterion: str = "evidence",
+    log_prior: Callable[..., Array] | None = None,
+    tol: float,
+    max_steps: int,
+) -> Optimum:
+    """`tune` without the fit or the warning."""
+    if criterion not in ("evidence", "loo"):
+        raise ValueError(f'criterion must be "evidence" or "loo"; got {criterion!r}')
+    if not is_concrete(data, start):
+        raise ValueError("tune runs on the host; under jit, vmap or grad, use `log_evidence` with an optax optimiser")
+    if not (tol > 0 and max_steps >= 1):
+        raise ValueError(f"tol must be positive and max_steps at least 1; got {tol} and {max_steps}")
+    goal = _Goal(model, criterion, log_prior)
+    Grid.of(model, dict.fromkeys(goal.arguments(start) if callable(model) else ()), _OPTIONS)
+    parameters = {name: _as_parameter(name, value) for name, value in start.items()}
+    if not (size := sum(parameter.size for parameter in parameters.values())):
+        raise ValueError("there is nothing to tune: give starting values, as in `tune(model, data, lam=1.0)`")
+
+    values = {name: parameter.start for name, parameter in parameters.items()}
+    first = model(**goal.arguments(values))
+    if criterion == "loo":
+        require_closed_form(checked(first, data))
+        if "noise" in values and "noise" not in goal.arguments(values):
+            raise ValueError('noise is a parameter of the evidence; criterion="loo" has none')
+    numbers = prepared(first, data, values.get("noise"))[1]
+    # Rounding in float32 would hide the last gains from the line search.
+    numbers = numbers.replace(**cast({"X": numbers.X, "y": numbers.y, "weight": numbers.weight}, np.float64))
+    problem = jax.device_put(_Problem(goal, parameters, numbers))
+
+    def objective(position: np.ndarray, near: tuple) -> Point:
+        (value, extra), gradient = _evaluate(position, problem, near[0])
+        return Point(position, float(value), np.asarray(gradient), extra)
+
+    origin = np.zeros(size), (jnp.zeros_like(problem.data.y),)
+    point = objective(*origin)
+    if not _same(point.extra[1].model, first):
+        # The function reads something that has changed since it was compiled.
+        problem = problem.replace(goal=_Goal(functools.partial(model), criterion, log_prior))
+        point = objective(*origin)
+    if not point.finite:
+        raise ValueError("the criterion or its gradient is not finite at the start; scale X and y, or start elsewhere")
+    point, steps, converged = ascend(objective, point, tol, max_steps)
+    found = jax.tree.map(lambda leaf: np.asarray(leaf)[()], point.extra[1])
+    return found.replace(converged=converged, steps=steps)
+
+
+def _as_parameter(name: str, start: Any) -> Parameter:
+    try:
+        return start if isinstance(start, Parameter) else Positive(start)
+    except ValueError:
+        raise ValueError(
+            f"{name} is tuned in log space, so it must start at positive finite numbers; got {brief(start)}. Use "
+            "`free(...)` for any sign, `priors.Covariance(...)` for a covariance and `fixed(...)` for a constant"
+        ) from None
+
+
+def _same(compiled: Model, fresh: Model) -> bool:
+    if jax.tree.structure(compiled) != jax.tree.structure(fresh):
+        return False
+    pairs = zip(jax.tree.leaves(compiled), jax.tree.leaves(fresh), strict=True)
+    return all(a.shape == b.shape and np.allclose(a, b, rtol=1e-9) for a, b in pairs)
+
+
+@jax.jit
+@functools.partial(jax.value_and_grad, has_aux=True)
+def _evaluate(position: Array, problem: _Problem, near: Array) -> tuple[Array, tuple[Array, Optimum]]:
+    """What is maximised, with the mode at the data (for the next call's `near`) and what to report."""
+    goal, data = problem.goal, problem.data
+    values, log_prior = problem.values_at(position)
+    model, noise = cast(goal.model(**goal.arguments(values)), np.float64), values.get("noise")
+    if goal.criterion == "loo":
+        score, noise = leave_one_out_error(model, data.replace(names=Names(Labels(())))), None
+        # As a log likelihood, so that `tol` and the priors mean what they do for the evidence.
+        value = -jnp.sum(data.weight) / 2 * jnp.log(score + tiny(score))
+    else:
+        found = condition(model, data, noise, near)
+        value = score = evidence_of(found, model, data, noise)
+        near = near if model.loss.quadratic else found.values
+        noise = found.noise_level(data, None) if model.loss.quadratic and noise is None else noise
+    return value + log_prior, (near, Optimum(values, model, noise, score, log_prior, None, None))
