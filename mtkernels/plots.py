@@ -126,15 +126,15 @@ def task_gains(comparison: Comparison, over: str = "independent", *, ax: Axes = 
         raise TypeError(f"this needs the result of `compare_sharing`; got {type(comparison).__name__}")
     if over not in comparison.gains:
         raise ValueError(f'over must be "independent" or "pooled"; got {over!r}')
-    ax, gain = _axes(ax), comparison.gains[over]
+    ax, gain, metric = _axes(ax), comparison.gains[over], comparison.grid.metric
     order = np.argsort(-gain.by_task)[: np.sum(~np.isnan(gain.by_task))]
     gains, few = gain.by_task[order], len(order) <= _MOST_TICKS
     ax.bar(range(len(gains)), gains, width=0.8 if few else 1, color=np.where(gains > 0, _BLUE, _ORANGE), linewidth=0)
     ax.axhline(0, color="black", linewidth=0.8)
     ax.axhline(gain.overall, color=_GREY, linestyle="--", label=f"overall: {gain.overall:+.3g}")
     _name_tasks(ax.xaxis, comparison.tasks[order], "ordered by gain")
-    ax.set_ylabel(f"gain in {comparison.grid.metric.name}", **_PLAIN)
-    ax.set_title(f"Sharing beats {over} on {np.sum(gains > 0)} of {len(gains)} tasks")
+    ax.set_ylabel(f"{'rise' if metric.higher_is_better else 'fall'} in held-out {metric.name}", **_PLAIN)
+    ax.set_title(f"Sharing beats {over} on {np.sum(gains > 0)} of {len(gains)} tasks", fontsize="medium")
     ax.margins(x=0.01)
     ax.legend(loc="upper right")
     return ax

@@ -74,6 +74,13 @@ def test_leave_one_out_in_batches_over_several_kernels(monkeypatch):
     np.testing.assert_allclose(cv.fit.objective, mtk.fit(rbf(**cv.best), WIDE).objective)
 
 
+def test_a_leave_one_out_score_flattered_by_rounding_is_never_best():
+    curved = mtk.Data.from_wide(X, np.sin(X[:, :1] * [1, 1.2, 1.4]), W)
+    with pytest.warns(mtk.ConvergenceWarning, match="1 of 2 points"):
+        cv = mtk.cross_validate(rbf, curved, "loo", scale=10.0, lam=[1e-16, 100.0])
+    assert cv.best == {"lam": 100.0} and cv.fit.converged
+
+
 def test_own_fold_ids_of_any_kind():
     ids = np.array(["x", "y", "z"])[np.arange(23) % 3]
     cv = mtk.cross_validate(linear(), LONG, ids)

@@ -14,7 +14,7 @@ from mtkernels._progress import progress
 from mtkernels._pytree import form, is_concrete
 from mtkernels._warnings import ConvergenceWarning, warn
 from mtkernels.data import Data
-from mtkernels.fitting.fit import Job, warn_unless_converged
+from mtkernels.fitting.fit import Job, fit
 from mtkernels.fitting.predict import predict
 from mtkernels.fitting.result import Fit
 from mtkernels.fitting.targets import for_loss
@@ -24,6 +24,8 @@ from mtkernels.selection.grid import Grid, Point, fit_each, sharing_work
 from mtkernels.selection.leave_one_out import require_closed_form, residuals_of_each
 from mtkernels.selection.scores import CrossValidation, Scorer, best_point
 from mtkernels.solvers import Solver
+
+Models = dict[Point, Model]
 
 
 def cross_validate(
@@ -64,7 +66,7 @@ def cross_validate(
     return Trial(models, data, folds, metric, hold_out, seed, options).run(models, grid.axes, "cross-validation")
 
 
-def read_grid(model: Any, data: Data, parameters: dict[str, Any], options: tuple) -> tuple[Grid, dict[Point, Model]]:
+def read_grid(model: Any, data: Data, parameters: dict[str, Any], options: tuple) -> tuple[Grid, Models]:
     grid = Grid.of((lambda: model) if isinstance(model, Model) and not parameters else model, parameters, options)
     if not (is_concrete(data, parameters) and is_concrete(models := precise(grid.models)(data))):
         raise TypeError(
@@ -79,7 +81,7 @@ class Trial:
 
     @precise
     def __init__(
-        self, models: dict[Point, Model], data: Data, folds: Any, metric: Any, hold_out: str, seed: int, options: dict
+        self, models: Models, data: Data, folds: Any, metric: Any, hold_out: str, seed: int, options: dict
     ) -> None:
         loss = next(iter(models.values())).loss
         if any(model.loss.targets != loss.targets for model in models.values()):
@@ -103,42 +105,32 @@ class Trial:
                     f"such as Common or SharedMean; got {model.kernel!r}"
                 )
 
-    def run(self, models: dict[Point, Model], axes: dict[str, Any], description: str) -> CrossValidation:
+    def run(self, models: Models, axes: dict[str, Any], description: str) -> CrossValidation:
         shape, y = tuple(map(len, axes.values())), self.data.y
         refuse_if_too_large(len(models) * y.nbytes, "keeping the held-out predictions", "use a smaller grid")
-        predictions = np.full(shape + y.shape, np.nan, y.dtype)
-        with progress(len(models) * (1 if self.folds.closed_form else len(self.folds)), description) as advance:
-            scores, fit = self._evaluate(models, predictions, advance)
+        predictions, scores = np.full(shape + y.shape, np.nan, y.dtype), np.full(shape, np.nan)
+        evaluate, rounds = (self._leave_one_out, 1) if self.folds.closed_form else (self._refit, len(self.folds))
+        with progress(len(models) * rounds, description) as advance:
+            refitted = evaluate(models, predictions, scores, advance)
         if (failed := np.isnan(scores)).any():
             warn(
                 f"{failed.sum()} of {failed.size} points of the {description} failed and cannot be chosen: a fit did "
                 "not converge, or the score is not defined. Raise max_steps, tol or lam, or scale X.",
                 ConvergenceWarning,
             )
-        return CrossValidation(axes, scores, predictions, self.folds, self.scorer, fit)
+        return CrossValidation(axes, scores, predictions, self.folds, self.scorer, refitted)
 
     @precise
-    def _evaluate(
-        self, models: dict[Point, Model], predictions: np.ndarray, advance: Callable
-    ) -> tuple[np.ndarray, Fit | None]:
-        """Fill in the predictions, and return their scores and the best point's fit."""
-        scores, job = np.full(predictions.shape[: -self.data.y.ndim], np.nan), None
-        if self.folds.closed_form:
-            job = self._leave_one_out(models, predictions, scores, advance)
-        else:
-            for fold in range(len(self.folds)):
-                self._hold_out(fold, models, predictions, advance)
-            for point in models:
-                scores[point] = self.scorer(predictions[point])
-        if np.isnan(scores).all():
-            return scores, None
-        best = models[best_point(scores, self.scorer.metric)]
-        job = job or Job.of(best, self.data, **self.options)
-        fit = job.run(best)
-        warn_unless_converged(fit, job.stop)
-        return scores, fit
+    def _refit(self, models: Models, predictions: np.ndarray, scores: np.ndarray, advance: Callable) -> Fit | None:
+        """Fill in the predictions and scores, and return the best point's fit."""
+        for fold in range(len(self.folds)):
+            self._hold_out(fold, models, predictions, advance)
+        for point in models:
+            scores[point] = self.scorer(predictions[point])
+        best = best_point(scores, self.scorer.metric)
+        return None if best is None else fit(models[best], self.data, **self.options)
 
-    def _hold_out(self, fold: int, models: dict[Point, Model], predictions: np.ndarray, advance: Callable) -> None:
+    def _hold_out(self, fold: int, models: Models, predictions: np.ndarray, advance: Callable) -> None:
         data, entries = self.coded, self.folds.of_entries(self.coded)
         held = (entries == fold) & self.scorer.observed
         rows = np.flatnonzero(held.reshape(len(held), -1).any(axis=1))
@@ -146,30 +138,35 @@ class Trial:
         padded = np.resize(rows, self.folds.most_rows(data))
         index = data.n_tasks if self.folds.of_tasks else None if data.task is None else data.task[padded]
         X = indexable_inputs(data)[padded]
-        for point, fit, job in fit_each(models, data.with_weight(entries != fold), **self.options):
+        for point, result, job in fit_each(models, data.with_weight(entries != fold), **self.options):
             del job  # or its kernel matrices would live while the next are built
-            if fit.converged:
-                values = np.asarray(predict(fit, X, index=index))[: len(rows)]
+            if result.converged:
+                values = np.asarray(predict(result, X, index=index))[: len(rows)]
                 if data.task is None:
                     values = np.broadcast_to(values.reshape(len(rows), -1), held[rows].shape)[held[rows]]
                 predictions[point][held] = values
             advance()
 
+    @precise
     def _leave_one_out(
-        self, models: dict[Point, Model], predictions: np.ndarray, scores: np.ndarray, advance: Callable
-    ) -> Job | None:
-        """Returns the work done for the best point, which its refit reuses."""
-        kept = None
+        self, models: Models, predictions: np.ndarray, scores: np.ndarray, advance: Callable
+    ) -> Fit | None:
+        """As `_refit`, with the closed form and the best point's fit sharing their work."""
+        chosen = None
         for points in sharing_work(models):
             job = Job.of(models[points[0]], self.data, **self.options)
             for point, residuals in zip(points, residuals_of_each([models[p] for p in points], job), strict=True):
                 predictions[point] = np.where(self.scorer.observed, self.data.y - residuals, np.nan)
                 scores[point] = self.scorer(predictions[point])
                 advance()
-            if not np.isnan(scores).all() and best_point(scores, self.scorer.metric) in points:
-                kept = job
+            # Rounding can flatter a λ that is too small, so a winner must show a certified fit.
+            while (best := best_point(scores, self.scorer.metric)) is not None and best in points:
+                if (candidate := job.run(models[best])).converged:
+                    chosen = candidate
+                    break
+                scores[best] = np.nan
             del job
-        return kept
+        return chosen
 
 
 def fingerprint(part: Any) -> tuple:

@@ -89,7 +89,7 @@ def _dealing_order(data: Data, used: np.ndarray, stratify: bool, rng: np.random.
     task = np.zeros(len(y), int) if data.task is None else np.asarray(data.task)[used]
     # Shuffling from an order that the contents decide makes the order of the rows irrelevant.
     # A sparse product sums each row alike, wherever it stands.
-    digest = csr_array(X) @ rng.random(X.shape[1])
+    digest = csr_array(X) @ np.sqrt(np.pi + np.arange(X.shape[1]))
     shuffled = np.lexsort((task, digest, *weight.T, *y.T))[rng.permutation(len(y))]
     # Tasks take turns by their first row, so their names are irrelevant too.
     _, first, position = np.unique(task[shuffled], return_index=True, return_inverse=True)

@@ -123,12 +123,12 @@ class CrossValidation:
     @property
     def best_index(self) -> Point:
         """The position of the best point in the grid."""
-        if self.failed.all():
+        if (point := best_point(self.scores, self.metric)) is None:
             raise ValueError(
                 "every point of the grid failed, so none is best: raise max_steps or tol if the fits did not "
                 f"converge, or check that the metric ({self.metric.name}) is defined on this data"
             )
-        return best_point(self.scores, self.metric)
+        return point
 
     @property
     def best(self) -> dict[str, Any]:
@@ -196,7 +196,9 @@ class CrossValidation:
         return "\n  ".join(lines)
 
 
-def best_point(scores: np.ndarray, metric: Metric) -> Point:
+def best_point(scores: np.ndarray, metric: Metric) -> Point | None:
+    if np.isnan(scores).all():
+        return None
     position = np.nanargmax(scores) if metric.higher_is_better else np.nanargmin(scores)
     return tuple(map(int, np.unravel_index(position, scores.shape)))
 
