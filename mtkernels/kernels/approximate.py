@@ -52,6 +52,10 @@ class Nystrom(Kernel):
         whitening = _inverse_root(self.kernel.matrix(self.landmarks, self.landmarks))
         return self.kernel.matrix(X, self.landmarks) @ whitening.T
 
+    @property
+    def degree_in_x(self) -> float:
+        return self.kernel.degree_in_x
+
     def check(self, X: Array) -> None:
         if self.landmarks.shape[1] != X.shape[1]:
             raise ValueError(f"Nystrom: landmarks have {self.landmarks.shape[1]} columns but X has {X.shape[1]}")

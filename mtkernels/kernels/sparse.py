@@ -41,6 +41,10 @@ class Hashed(Kernel):
             "kernel of a term: add and scale inside it, as in `Hashed(2 * Linear() + Constant()) * SharedMean(mu)`"
         )
 
+    @property
+    def degree_in_x(self) -> float:
+        return self.kernel.degree_in_x
+
     def check(self, X: Array) -> None:
         if self.kernel.n_features(X.shape[1]) is None:
             raise ValueError(f"Hashed needs a kernel with finitely many features, such as Linear; got {self.kernel!r}")
