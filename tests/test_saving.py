@@ -63,21 +63,23 @@ def rewrite(path, change):
     path.write_bytes(body + hashlib.sha256(body).digest())
 
 
+def library_subclasses(*bases):
+    children = {child for base in bases for child in base.__subclasses__() if child.__module__.startswith("mtkernels.")}
+    return children and children | library_subclasses(*children)
+
+
 def test_every_part_and_every_way_to_combine_them_comes_back(round_trip):
     model = make_saved.model_of_every_part()
     assert_same(round_trip(model, custom=[make_saved.cubic]), model)
 
 
 def test_the_model_of_every_part_lacks_none():
-    def descendants(kind):
-        return {below for child in kind.__subclasses__() for below in {child} | descendants(child)}
-
-    bases = kernels.Kernel, structures.Structure, penalties.Penalty, losses.Loss
-    ours = {kind for base in bases for kind in descendants(base) if kind.__module__.startswith("mtkernels.")}
+    ours = library_subclasses(kernels.Kernel, structures.Structure, penalties.Penalty, losses.Loss)
     used = {type(part) for part in mtk._pytree.nodes(make_saved.model_of_every_part())}
     used |= {type(loss) for loss in make_saved.LOSSES}
     abstract = {base for kind in used for base in kind.__mro__[1:]} - used
-    assert not ours - abstract - used, "add an example of each to tests/fixtures/make_saved.py"
+    assert not sorted(map(str, ours - abstract - used)), "add an example of each to tests/fixtures/make_saved.py"
+    used |= library_subclasses(PARTS["fitted term"], PARTS["learned matrix"])
     assert not used - set(PARTS.values()), "list each in its module's __all__, or in mtkernels/saving/known.py"
 
 
@@ -96,6 +98,19 @@ def test_a_fit_comes_back_without_its_state_and_still_warm_starts(round_trip, tm
     assert loaded.classes.tolist() == ["no", "yes"]
     np.testing.assert_array_equal(loaded.A, fit.A)
     assert mtk.fit(model, data, init=loaded, history=True).objective == pytest.approx(fit.objective, rel=2e-6)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        kernels.Hashed(kernels.Linear(), 16) * structures.SharedMean(1.0),
+        kernels.Linear() * structures.Learned(penalties.FeatureSelection(0.1)),
+    ],
+    ids=["hashed", "feature selection"],
+)
+def test_fits_that_keep_other_things_come_back(round_trip, kernel):
+    fit = mtk.fit(mtk.Model(kernel), DATA)
+    assert_same(round_trip(fit), fit.replace(state=None))
 
 
 def test_a_new_process_predicts_the_same_by_label(path):

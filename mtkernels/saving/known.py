@@ -1,5 +1,6 @@
 """Every type that a file may name. The names are part of the format: keep them when code moves."""
 
+import collections
 import datetime
 import decimal
 import fractions
@@ -14,8 +15,10 @@ from mtkernels._optional import require
 from mtkernels._pytree import Node
 from mtkernels.data import Names
 from mtkernels.fitting.result import Fit, FittedTerm
+from mtkernels.fitting.sparse import HashedTerm
 from mtkernels.labels import Labels
 from mtkernels.penalties.base import Scaled
+from mtkernels.penalties.features import FeatureVariances
 from mtkernels.penalties.sparse import SparseSum
 from mtkernels.penalties.spectral import ScaledSpectral, SpectralSum
 from mtkernels.solvers.driver import History
@@ -43,6 +46,8 @@ PARTS: dict[str, type] = {
     "sum of spectral penalties": SpectralSum,
     "sum with a sparse penalty": SparseSum,
     "fitted term": FittedTerm,
+    "hashed term": HashedTerm,
+    "feature variances": FeatureVariances,
     "learned matrix": LearnedMatrix,
     "history": History,
     "names": Names,
@@ -77,6 +82,7 @@ def _pandas(name: str, take_apart: Callable[[Any], Any], build: Callable[..., An
 PLAIN: dict[str, Plain] = {
     "labels": Plain(_instance_of(Labels), lambda labels: labels.values, Labels),
     "list": Plain(_instance_of(list), list, list),
+    "ordered dict": Plain(_instance_of(collections.OrderedDict), lambda table: table.items(), collections.OrderedDict),
     "dict": Plain(_instance_of(dict), dict.items, dict),
     "frozenset": Plain(_instance_of(frozenset), list, frozenset),
     "float": _text(float, str, float),  # infinities and NaN, which JSON lacks
