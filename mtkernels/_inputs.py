@@ -28,12 +28,20 @@ def as_floats(values: Any, name: str) -> Array:
         if array.dtype == object:
             array = np.where(np.vectorize(is_missing, otypes=[bool])(array), np.nan, array)
         single = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
-        array = np.array(array, np.float32 if single else np.float64, order="C")
+        array = _aligned_copy(array, np.dtype(np.float32 if single else np.float64))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from error
     if np.ma.isMaskedArray(values):
         array[np.ma.getmaskarray(values)] = np.nan
     return array
+
+
+def _aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """On a CPU, JAX reads an array in place if it starts at a multiple of 64 bytes, and else copies it again."""
+    room = np.empty(array.size * dtype.itemsize + 64, np.uint8)
+    copy = np.ndarray(array.shape, dtype, room, offset=-room.ctypes.data % 64)
+    copy[...] = array
+    return copy
 
 
 def as_inputs(X: Any, ndim: int = 2, *, keep_sparse: bool = False) -> Array:

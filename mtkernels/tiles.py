@@ -38,7 +38,9 @@ class Tiles(Node):
         per_task = tile_counts(sizes, height)
         padding = per_task * height - sizes
         rows = np.full(per_task.sum() * height, len(task), np.int32)
-        rows[np.arange(len(task)) + np.repeat(np.cumsum(padding) - padding, sizes)] = np.argsort(task, kind="stable")
+        # NumPy sorts integers of up to 16 bits in linear time.
+        order = np.argsort(task.astype(np.min_scalar_type(n_tasks)), kind="stable")
+        rows[np.arange(len(task)) + np.repeat(np.cumsum(padding) - padding, sizes)] = order
         owner = np.repeat(np.arange(n_tasks, dtype=np.int32), per_task)
         return Tiles(rows.reshape(-1, height), owner, n_tasks, int(sizes.max()))
 

@@ -22,7 +22,7 @@ from mtkernels.kernels import Hashed, Kernel, Precomputed
 from mtkernels.kernels.sparse import keeps_sparse
 
 # Rows are taken in batches whose kernel values are about this many numbers.
-_BATCH_NUMBERS = 2**22
+_BATCH_NUMBERS = 2**21
 
 
 def predict(fit: Fit, X: Any, task: Any = None, *, index: Any = None) -> Array:
@@ -97,7 +97,7 @@ def _predict(fit: Fit, X: Array, index: Array | None, *, by_term: bool) -> tuple
     count = math.prod((*fit.shape, *X.shape[:-1], fit.n_tasks if index is None else 1, len(kernels) if by_term else 1))
     mend = "pass each row's `task`, or fewer rows at a time" if index is None else "pass fewer rows at a time"
     refuse_if_too_large(2 * count * dtype.itemsize, f"making {count:,} predictions", mend)
-    return _evaluate(fit, X.astype(dtype), index, by_term=by_term, alike=alike)
+    return _evaluate(fit, X if X.dtype == dtype else X.astype(dtype), index, by_term=by_term, alike=alike)
 
 
 @functools.partial(jax.jit, static_argnames=("by_term", "alike"))
@@ -131,9 +131,18 @@ def in_batches(function: Any, rows: Any, size: int) -> Any:
     if n <= size:
         return function(rows)
     count = -(-n // size)
-    positions = jnp.minimum(jnp.arange(count * -(-n // count)), n - 1).reshape(count, -1)
-    results = jax.lax.map(lambda chosen: function(jax.tree.map(lambda leaf: leaf[chosen], rows)), positions)
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n], results)
+    size = -(-n // count)
+
+    def batch(start: Array) -> Any:
+        return function(jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), rows))
+
+    # The last batch overlaps the one before, since slices that would overrun are moved back.
+    def fill(results: Any, start: Array) -> tuple[Any, None]:
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(write, results, batch(start)), None
+
+    blank = jax.tree.map(lambda leaf: jnp.zeros((n, *leaf.shape[1:]), leaf.dtype), jax.eval_shape(batch, 0))
+    return jax.lax.scan(fill, blank, size * jnp.arange(count))[0]
 
 
 def _term_values(fit: Fit, q: int, kernel: Kernel, X: Array, index: Array | None) -> Array:
