@@ -73,6 +73,10 @@ class Gram(Node):
         """The weights on features if `explicit`, else on the kernel at each training input."""
         return self.halves(functions)[0]
 
+    def coordinates(self, term: int, functions: Array) -> Array | None:
+        """The functions in an orthonormal basis, if one is at hand."""
+        return None
+
     def from_coefficients(self, term: int, coefficients: Array) -> Array:
         raise NotImplementedError
 

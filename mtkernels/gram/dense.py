@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from mtkernels._linalg import Cholesky, add_diagonal
+from mtkernels._linalg import Cholesky, add_diagonal, matrix_root
 from mtkernels._pytree import Array, Node, static
 from mtkernels.data import Data
 from mtkernels.gram.base import Gram
@@ -48,6 +48,7 @@ class DenseGram(Gram):
     """Theta is c, a coefficient per entry. A row of functions holds coefficients C, then values KC."""
 
     matrices: tuple[Array, ...]
+    roots: tuple[Array, ...] | None  # of the matrices, where there are fewer inputs than tasks
     task: Array | None  # of each input; None if the inputs are shared
     n_tasks: int = static()
     # The most rows in a task, if solving task by task would save memory.
@@ -58,6 +59,7 @@ class DenseGram(Gram):
         matrices = tuple(kernel.matrix(data.inputs, data.inputs) for kernel in kernels)
         largest = tuple(jnp.max(jnp.diagonal(K)) for K in matrices)
         task = None if data.task is None else jnp.repeat(data.task, data.y.size // len(data.y))
+        roots = tuple(map(matrix_root, matrices)) if len(data.inputs) < data.n_tasks else None
         block_size = None
         if (
             data.tiles is not None
@@ -65,7 +67,7 @@ class DenseGram(Gram):
             and data.n_tasks * data.tiles.largest_task**2 < data.y.size**2
         ):
             block_size = data.tiles.largest_task
-        return cls(data.y, data.entry_weight, largest, (), matrices, task, data.n_tasks, block_size, *rest)
+        return cls(data.y, data.entry_weight, largest, (), matrices, roots, task, data.n_tasks, block_size, *rest)
 
     def adjoint(self, term: int, c: Array) -> Array:
         coefficients = self._by_task(c)
@@ -81,6 +83,9 @@ class DenseGram(Gram):
     def halves(self, functions: Array) -> tuple[Array, Array]:
         n = functions.shape[-1] // 2
         return functions[..., :n], functions[..., n:]
+
+    def coordinates(self, term: int, functions: Array) -> Array | None:
+        return None if self.roots is None else self.coefficients(functions) @ self.roots[term]
 
     def from_coefficients(self, term: int, coefficients: Array) -> Array:
         return jnp.hstack([coefficients, coefficients @ self.matrices[term]])

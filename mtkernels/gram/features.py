@@ -34,12 +34,7 @@ class FeatureGram(Gram):
     def build(cls, kernels: tuple[Kernel, ...], data: Data, pooled: tuple[bool, ...]) -> Self:
         X, y, weight, tiles = data.X, data.y, data.entry_weight, data.tiles
         if tiles is not None:
-            # Padding repeats a real input, on which any kernel is finite, and has weight 0.
-            X, y, weight = (
-                tiles.arrange_inputs(X),
-                tiles.arrange(y),
-                tiles.arrange(weight),
-            )
+            X, y, weight = tiles.arrange_inputs(X), tiles.arrange(y), tiles.arrange(weight)
         rows = X.reshape(-1, X.shape[-1])
         features = tuple(kernel.features(rows).reshape(*X.shape[:-1], -1) for kernel in kernels)
         largest = tuple(jnp.max(jnp.sum(term**2, axis=-1)) for term in features)
@@ -64,6 +59,9 @@ class FeatureGram(Gram):
 
     def halves(self, functions: Array) -> tuple[Array, Array]:
         return functions, functions
+
+    def coordinates(self, term: int, functions: Array) -> Array:
+        return functions
 
     def from_coefficients(self, term: int, coefficients: Array) -> Array:
         return coefficients
@@ -120,7 +118,7 @@ class FeatureGram(Gram):
         return {
             (p, q): jnp.einsum("bmi,bmj->ij", whitened[p], whitened[q])[None]
             if summed[p, q]
-            else tiles.total(jnp.einsum("bmi,bmj->bij", whitened[p], whitened[q]))
+            else tiles.products(whitened[p], whitened[q])
             for p, q in pairs
         }
 

@@ -102,6 +102,6 @@ def _on_host(models: dict[Point, Model], data: Data, shape: tuple[int, ...], opt
 
 def _room_for(one: Fit, shape: tuple[int, ...]) -> Fit:
     size = 2 * math.prod(shape) * sum(leaf.nbytes for leaf in jax.tree.leaves(one))
-    mend = "sweep fewer points at a time, or use `cross_validate`, which keeps only scores"
+    mend = "sweep fewer points at a time, or use `cross_validate`, which keeps no fits"
     refuse_if_too_large(size, f"keeping {math.prod(shape):,} fits", mend)
     return jax.tree.map(lambda leaf: np.empty(shape + leaf.shape, leaf.dtype), one)

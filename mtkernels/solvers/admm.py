@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from mtkernels._linalg import safe_sqrt
 from mtkernels._pytree import Array, Node, add_scaled, choose
 from mtkernels.gram import Gram
+from mtkernels.model import Model
+from mtkernels.penalties.nonconvex import is_not_convex
 from mtkernels.solvers.anderson import Anderson
 from mtkernels.solvers.certificate import certify
 from mtkernels.solvers.driver import Progress, Solver, Stop
@@ -27,11 +29,12 @@ _PATIENCE = 100  # rounds
 _LARGEST_CHANGE, _SMALLEST_CHANGE = 5.0, 1.5
 
 
-class _Loop(Node):
+class Loop(Node):
     point: Sides
     found: Pass
     stiffness: Sides
     mark: tuple[Sides, Sides]  # the primal and the dual when the stiffnesses were last considered
+    marked_objective: Array
     due: Array  # the step at which they next are
     changed: Array
     progress: Progress
@@ -43,6 +46,11 @@ class ADMM(Solver):
     default_steps: ClassVar[int] = 20_000
     steps_per_check: ClassVar[int] = _ROUND
 
+    def check(self, model: Model) -> None:
+        for penalty in filter(None, model.penalties):
+            if is_not_convex(penalty):
+                raise ValueError(f"ADMM cycles under {penalty!r}, which is not convex; leave `solver` out")
+
     def solve(self, problem: Problem, start: Iterate, stop: Stop) -> Progress:
         return self.resume(problem, Progress.begin(problem, start, stop), stop)
 
@@ -50,10 +58,10 @@ class ADMM(Solver):
         """Go on from the best point so far, if it is not good enough."""
         load = problem.gram.load(problem.gram.y)
 
-        def running(loop: _Loop) -> Array:
+        def running(loop: Loop) -> Array:
             return loop.progress.running(stop, _PATIENCE)
 
-        def run_until_adapted(loop: _Loop) -> _Loop:
+        def run_until_adapted(loop: Loop) -> Loop:
             splitting = Splitting.of(problem, loop.stiffness, load)
             return jax.lax.while_loop(
                 lambda state: running(state[0]) & ~state[0].changed,
@@ -61,9 +69,9 @@ class ADMM(Solver):
                 (loop.replace(changed=jnp.asarray(False)), Anderson.empty(loop.point, problem.lam.dtype)),
             )[0]
 
-        return jax.lax.while_loop(running, run_until_adapted, self._begin(problem, progress)).progress
+        return jax.lax.while_loop(running, run_until_adapted, self.begin(problem, progress)).progress
 
-    def _begin(self, problem: Problem, progress: Progress) -> _Loop:
+    def begin(self, problem: Problem, progress: Progress) -> Loop:
         """The state whose primal and dual point are those of the best so far."""
         gram, start, blocks = problem.gram, progress.best, progress.best.blocks
         size = safe_sqrt(jnp.sum(gram.weight * gram.y**2) / jnp.sum(gram.weight))
@@ -82,15 +90,24 @@ class ADMM(Solver):
         )
         found = Pass(primal, dual, blocks, self.blank(shifted).theta, functions)
         due = progress.steps + _ROUND
-        return _Loop(_point(found, stiffness), found, stiffness, (primal, dual), due, jnp.asarray(False), progress)
+        return Loop(
+            prox_input(found, stiffness),
+            found,
+            stiffness,
+            (primal, dual),
+            progress.certificate.objective,
+            due,
+            jnp.asarray(False),
+            progress,
+        )
 
 
-def _point(found: Pass, stiffness: Sides) -> Sides:
+def prox_input(found: Pass, stiffness: Sides) -> Sides:
     """The input at which the proxes give this primal and dual point."""
     return jax.tree.map(lambda primal, dual, scale: primal + dual / scale, found.primal, found.dual, stiffness)
 
 
-def _round(splitting: Splitting, stop: Stop, loop: _Loop, memory: Anderson) -> tuple[_Loop, Anderson]:
+def _round(splitting: Splitting, stop: Stop, loop: Loop, memory: Anderson) -> tuple[Loop, Anderson]:
     steps = jnp.minimum(_ROUND, stop.max_steps - loop.progress.steps)
 
     def stride(index: Array, state: tuple) -> tuple:
@@ -104,10 +121,10 @@ def _round(splitting: Splitting, stop: Stop, loop: _Loop, memory: Anderson) -> t
     point, found, memory, residual = jax.lax.fori_loop(0, -(-steps // _STRIDE), stride, first)
     iterate = splitting.iterate(found)
     progress = loop.progress.record(iterate, certify(splitting.problem, iterate), steps, residual)
-    return _adapted(splitting.problem.gram, loop.replace(point=point, found=found, progress=progress)), memory
+    return adapted(splitting.problem.gram, loop.replace(point=point, found=found, progress=progress)), memory
 
 
-def _adapted(gram: Gram, loop: _Loop) -> _Loop:
+def adapted(gram: Gram, loop: Loop) -> Loop:
     """Move each stiffness halfway, in logarithms, to the ratio of its dual's travel to its primal's."""
     now, steps = (loop.found.primal, loop.found.dual), loop.progress.steps
     primal, dual = (jax.tree.map(jnp.vdot, moved, covector(gram, moved)) for moved in add_scaled(now, -1, loop.mark))
@@ -117,12 +134,18 @@ def _adapted(gram: Gram, loop: _Loop) -> _Loop:
         return jnp.where(jnp.isnan(ratio), 1, jnp.clip(ratio, 1 / _LARGEST_CHANGE, _LARGEST_CHANGE))
 
     changes, due = jax.tree.map(change, loop.stiffness, primal, dual), steps >= loop.due
+    known = loop.progress.certificate
+    if changes.loss is not None:
+        # A stiffer loss favours the primal. Once that has settled, its stillness would raise ρ without end.
+        settled = (steps > 100) & (known.objective - known.bound > 30 * (loop.marked_objective - known.objective))
+        changes = changes.replace(loss=jnp.where(settled, jnp.minimum(changes.loss, 1), changes.loss))
     changed = due & jnp.any(jnp.abs(jnp.log(jnp.array(jax.tree.leaves(changes)))) > jnp.log(_SMALLEST_CHANGE))
     stiffness = choose(changed, jax.tree.map(jnp.multiply, loop.stiffness, changes), loop.stiffness)
     return loop.replace(
-        point=choose(changed, _point(loop.found, stiffness), loop.point),
+        point=choose(changed, prox_input(loop.found, stiffness), loop.point),
         stiffness=stiffness,
         mark=choose(due, now, loop.mark),
+        marked_objective=jnp.where(due, known.objective, loop.marked_objective),
         due=jnp.where(due, steps + jnp.maximum(_ROUND, steps // 5), loop.due),
         changed=changed,
     )

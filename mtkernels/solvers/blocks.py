@@ -1,7 +1,7 @@
 """A learned part's two operations: the shifted A-step, and its share of the dual bound.
 
-With fewer features than tasks and a penalty on eigenvalues, both decompose a features × features
-matrix, and nothing T×T is formed.
+With fewer features (or shared inputs) than tasks and a penalty on eigenvalues, both decompose a
+features × features matrix, and nothing T×T is formed.
 """
 
 from __future__ import annotations
@@ -19,19 +19,19 @@ from mtkernels.task_matrix import LearnedMatrix
 
 def blank_block(penalty: Penalty, gram: Gram, term: int, *, dense: bool) -> Block:
     functions = jnp.zeros_like(gram.adjoint(term, gram.y))
-    (T, width), zero = functions.shape, jnp.zeros((), functions.dtype)
+    T, zero = len(functions), jnp.zeros((), functions.dtype)
     if isinstance(penalty, DirectPenalty):
         if penalty.needs_weights and not gram.explicit:
             raise ValueError(
                 f"{penalty!r} selects among features, so every kernel in the model needs a finite feature map: "
                 "Linear, Polynomial, Nystrom or RandomFeatures"
             )
-        return Block(functions, penalty.blank(functions), zero, zero, None, zero)
+        return Block(functions, penalty.blank(functions), zero, zero, None, zero, term)
     memory = penalty.blank_memory(T, zero.dtype)
-    if not dense and _is_thin(penalty, gram, functions):
-        A = LearnedMatrix(jnp.zeros((width, width), zero.dtype), functions, zero, zero)
-        return Block(functions, A, zero, zero, memory, zero)
-    return Block(functions, LearnedMatrix(jnp.zeros((T, T), zero.dtype)), zero, None, memory, zero)
+    if not dense and (thin := _thin(penalty, gram, term, functions)) is not None:
+        A = LearnedMatrix(jnp.zeros((thin.shape[1],) * 2, zero.dtype), jnp.zeros_like(thin), zero, zero)
+        return Block(functions, A, zero, zero, memory, zero, term)
+    return Block(functions, LearnedMatrix(jnp.zeros((T, T), zero.dtype)), zero, None, memory, zero, term)
 
 
 def shrink(penalty: Penalty, gram: Gram, point: Array, lam: Array, block: Block) -> Block:
@@ -41,7 +41,7 @@ def shrink(penalty: Penalty, gram: Gram, point: Array, lam: Array, block: Block)
         return block.replace(**penalty.shrink(point, gram.products, lam, shift, block.A)._asdict())
     if block.A.factor is not None:
         assert isinstance(penalty, EigenPenalty)
-        return _shrink_thin(penalty, point, lam, shift, block)
+        return _shrink_thin(penalty, gram, point, lam, shift, block)
     B = gram.products(point)
     A, memory = penalty.advance(B, lam, shift, block.memory)
     inverse = jnp.linalg.inv(add_diagonal(A, shift))
@@ -53,16 +53,18 @@ def block_dual(penalty: Penalty, gram: Gram, representers: Array, lam: Array, bl
     """The penalty's conjugate along M = λ·products of the representers."""
     if isinstance(penalty, DirectPenalty):
         return penalty.dual_at(representers, lam)
-    if not _is_thin(penalty, gram, representers):
+    if (thin := _thin(penalty, gram, block.term, representers)) is None:
         return penalty.dual(lam * gram.products(representers), block.memory)
     assert isinstance(penalty, EigenPenalty)
-    mean, free, n_free = _split_mean(penalty, representers)
+    mean, free, n_free = _split_mean(penalty, thin)
     m = jnp.pad(lam * jnp.linalg.eigvalsh(free.T @ free), (0, n_free - free.shape[1]))
     return penalty.dual_with_mean(m, lam * len(free) * jnp.sum(mean**2))
 
 
-def _is_thin(penalty: Penalty, gram: Gram, functions: Array) -> bool:
-    return isinstance(penalty, EigenPenalty) and gram.explicit and functions.shape[1] < len(functions) - 1
+def _thin(penalty: Penalty, gram: Gram, term: int, functions: Array) -> Array | None:
+    """The functions' coordinates, if the small decomposition applies."""
+    coordinates = gram.coordinates(term, functions) if isinstance(penalty, EigenPenalty) else None
+    return coordinates if coordinates is not None and coordinates.shape[1] < len(functions) - 1 else None
 
 
 def _split_mean(penalty: EigenPenalty, functions: Array) -> tuple[Array, Array, int]:
@@ -73,22 +75,27 @@ def _split_mean(penalty: EigenPenalty, functions: Array) -> tuple[Array, Array, 
     return mean, functions - mean, len(functions) - 1
 
 
-def _shrink_thin(penalty: EigenPenalty, point: Array, lam: Array, shift: Array, block: Block) -> Block:
+def _shrink_thin(penalty: EigenPenalty, gram: Gram, point: Array, lam: Array, shift: Array, block: Block) -> Block:
     mean, free, n_free = _split_mean(penalty, point)
-    zeros = jnp.zeros(n_free - free.shape[1], free.dtype)
-    (kept, core), (norm, cost, rest) = eigen_map(_thin_spectra, free.T @ free, (penalty, lam, shift, zeros))
-    functions, common = free @ kept, jnp.zeros_like(rest)
+    factor = gram.coordinates(block.term, free)
+    assert factor is not None
+    zeros = jnp.zeros(n_free - factor.shape[1], free.dtype)
+    (kept, core, lift), (norm, cost, rest) = eigen_map(_thin_spectra, factor.T @ factor, (penalty, lam, shift, zeros))
+    # A(A + shift)⁻¹ can act on the features' side only where functions are their own coordinates.
+    functions = free @ kept if gram.explicit else rest / (rest + shift) * free + factor @ (lift @ (factor.T @ free))
+    common = jnp.zeros_like(rest)
     if (variance := penalty.mean_variance) is not None:
         functions += variance / (variance + shift) * mean
-        norm += len(point) * jnp.sum(mean**2) * variance / (variance + shift) ** 2
+        norm += len(point) * gram.squared_norm(mean) * variance / (variance + shift) ** 2
         common = (variance - rest) / len(point)
-    return block.replace(functions=functions, A=LearnedMatrix(core, free, rest, common), norm=norm, cost=cost)
+    return block.replace(functions=functions, A=LearnedMatrix(core, factor, rest, common), norm=norm, cost=cost)
 
 
-def _thin_spectra(b: Array, parameters: tuple) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
+def _thin_spectra(b: Array, parameters: tuple) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
     penalty, lam, shift, zeros = parameters
     b = without_noise(b)
     spectrum = penalty.eigen_step(jnp.concatenate([b, zeros]), lam, shift)
     a, rest = spectrum[: len(b)], spectrum[-1]
     core = (a - rest) / jnp.where(b > 0, b, 1)
-    return (a / (a + shift), core), (jnp.sum(b * a / (a + shift) ** 2), penalty.eigen_value(spectrum), rest)
+    spectra = a / (a + shift), core, core * shift / ((a + shift) * (rest + shift))
+    return spectra, (jnp.sum(b * a / (a + shift) ** 2), penalty.eigen_value(spectrum), rest)

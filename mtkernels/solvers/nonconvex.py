@@ -18,7 +18,7 @@ from mtkernels._pytree import Array, Node, add_scaled, choose
 from mtkernels.gram import Gram
 from mtkernels.model import Model
 from mtkernels.penalties.nonconvex import Parameterised
-from mtkernels.solvers.admm import ADMM, _adapted, _Loop, _point
+from mtkernels.solvers.admm import ADMM, Loop, adapted, prox_input
 from mtkernels.solvers.anderson import Anderson
 from mtkernels.solvers.certificate import certify
 from mtkernels.solvers.driver import Progress, Stop
@@ -39,7 +39,7 @@ class _Standing(Node):
 
 
 class _Guarded(Node):
-    loop: _Loop
+    loop: Loop
     floor: Sides
     now: _Standing
     before: _Standing
@@ -73,7 +73,7 @@ class NonConvex(ADMM):
                 (state, Anderson.empty(state.loop.point, problem.lam.dtype)),
             )[0]
 
-        loop, unknown = self._begin(problem, progress), _Standing(problem.lam * jnp.inf, problem.lam * jnp.inf)
+        loop, unknown = self.begin(problem, progress), _Standing(problem.lam * jnp.inf, problem.lam * jnp.inf)
         first = _Guarded(loop, jax.tree.map(jnp.zeros_like, loop.stiffness), unknown, unknown)
         return jax.lax.while_loop(running, run_until_adapted, first).loop.progress
 
@@ -137,13 +137,13 @@ def _adapted_above_floor(gram: Gram, state: _Guarded, curvature: Sides) -> _Guar
         needed = jnp.minimum(jnp.where(stalled, jnp.inf, _MARGIN * curvature), _RISE * stiffness)
         return jnp.maximum(needed, jnp.where(due & ~stalled, _SINK * floor, floor))
 
-    floor, adapted = jax.tree.map(raised, state.floor, curvature, loop.stiffness), _adapted(gram, loop)
-    wanted = jax.tree.map(jnp.maximum, adapted.stiffness, floor)
+    floor, moved = jax.tree.map(raised, state.floor, curvature, loop.stiffness), adapted(gram, loop)
+    wanted = jax.tree.map(jnp.maximum, moved.stiffness, floor)
     ratios = jnp.array(jax.tree.leaves(jax.tree.map(jnp.divide, wanted, loop.stiffness)))
     changed = jnp.any(jnp.abs(jnp.log(ratios)) > -jnp.log(_SINK))
-    loop = adapted.replace(
+    loop = moved.replace(
         stiffness=choose(changed, wanted, loop.stiffness),
-        point=choose(changed, _point(loop.found, wanted), loop.point),
+        point=choose(changed, prox_input(loop.found, wanted), loop.point),
         changed=changed,
     )
     fresh = now.replace(stationarity=jnp.full_like(now.stationarity, jnp.inf))

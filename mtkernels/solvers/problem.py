@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from mtkernels._pytree import Array, Node
+from mtkernels._pytree import Array, Node, static
 from mtkernels.gram.base import Gram, Theta
 from mtkernels.losses import Loss
 from mtkernels.model import Model
@@ -23,6 +23,7 @@ class Block(Node):
     cost: Array | None  # F(A), if it was cheap to find on the way
     memory: Any  # the penalty's
     stiffness: Array  # ADMM's σ; 0 until it has one
+    term: int = static()
 
 
 class Iterate(Node):

@@ -9,6 +9,7 @@ from mtkernels._precision import tiny
 from mtkernels._pytree import Array, Node
 from mtkernels.gram.dense import DenseGram
 from mtkernels.losses import PiecewiseLinear
+from mtkernels.model import Model
 from mtkernels.solvers.admm import ADMM
 from mtkernels.solvers.certificate import Certificate, certify
 from mtkernels.solvers.driver import Progress, Stop
@@ -22,6 +23,10 @@ _ROUND = 200  # working sets between recomputations of the values
 
 class WorkingSet(ADMM):
     """Dual descent on a few hundred rows at a time. ADMM takes over what it does not suit or finish."""
+
+    def check(self, model: Model) -> None:
+        if model.learns_structure or not isinstance(model.loss, PiecewiseLinear):
+            raise ValueError("WorkingSet needs a given A and a piecewise linear loss; leave `solver` out")
 
     def solve(self, problem: Problem, start: Iterate, stop: Stop) -> Progress:
         gram, progress = problem.gram, Progress.begin(problem, start, stop)
