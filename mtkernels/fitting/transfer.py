@@ -1,0 +1,273 @@
+"""Adding a task to a fit, under a prior read from the tasks it has.
+
+Write the fitted functions, less their mean, as USE with orthonormal functions E. A gives the tasks'
+directions U the covariance U'AU, and the new task gets that covariance along E. Under a spectral
+penalty this is the joint objective, expanded to first order in the new task.
+"""
+
+from __future__ import annotations
+
+import operator
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtkernels import _rules, structures
+from mtkernels._autodiff import refuse_derivative
+from mtkernels._inputs import namespace
+from mtkernels._linalg import add_diagonal, safe_sqrt
+from mtkernels._precision import cast, epsilon, precise
+from mtkernels._pytree import Array, Node, as_number, is_concrete, nodes
+from mtkernels.data import Data
+from mtkernels.fitting.fit import fit as fit_model
+from mtkernels.fitting.predict import read_query
+from mtkernels.fitting.result import Fit, FittedTerm
+from mtkernels.kernels import Kernel, Precomputed
+from mtkernels.labels import Labels, encode, show
+from mtkernels.losses import Curvature, Loss
+from mtkernels.model import Model, MultiTaskKernel, Structure, Term
+from mtkernels.penalties.features import FeatureVariances
+from mtkernels.task_matrix import LearnedMatrix, TaskMatrix
+
+# In A's new row, directions of the functions this much weaker than the strongest count for little.
+_WEAK = 0.03
+
+
+@precise
+def add_task(
+    fit: Fit,
+    X: Any,
+    y: Any,
+    label: Any,
+    *,
+    weight: Any = None,
+    novelty: Any = 0.1,
+    tol: Any = None,
+    max_steps: Any = None,
+) -> Fit:
+    """The fit with one more task, learned from its own rows and from how the others resemble each other.
+
+    The other tasks do not change, and their data is not needed. The work is cubic in the new rows.
+
+    Args:
+        X, y, weight: the new task's rows, as for `Data.from_long`, or `Data.from_choices` under `Choice`.
+        label: its name, which comes last in `tasks` and in `A`.
+        novelty: its freedom to leave the directions that the other tasks use, as a share of their
+            variance. It has no effect where A treats all tasks alike, as `SharedMean` does.
+        tol, max_steps: as for `fit`.
+
+    `objective` is the sum of the earlier one and the new task's, and `gap` the larger of the two.
+    """
+    X, _ = read_query(fit, X, None, None)
+    if fit.shape:
+        raise ValueError("add_task needs one fit; pick one from a grid as `fits[i]`")
+    if any(isinstance(part, Precomputed) for part in nodes(fit.model)):
+        raise ValueError("add_task must evaluate the kernel between new rows, which Precomputed() cannot")
+    novelty = as_number(novelty, "novelty", (0,))
+    if is_concrete(novelty) and not _rules.non_negative(novelty)[0]:
+        raise ValueError(f"novelty must be finite and not negative; got {novelty}")
+    names, dtype = fit.names.replace(tasks=_with_label(fit.names.tasks, label)), fit.objective.dtype
+    data = _new_rows(fit, X, y, weight)
+    old = refuse_derivative(fit.unnamed(), "add_task has no derivative in the earlier fit; apply `stop_gradient` to it")
+
+    priors, mean, K = _priors(old, data.inputs, cast(novelty, dtype))
+    model = Model(Precomputed() * structures.Independent(), _Offset(fit.model.loss, mean.reshape(data.y.shape)))
+    data = data.replace(X=K.reshape(*data.y.shape, -1))
+    new = fit_model(model.replace(lam=fit.model.lam), data, tol=tol, max_steps=max_steps)
+    terms, matrices, inputs = _extended(old, priors, cast(X, dtype), new.terms[0].coefficients[0])
+    return fit.replace(
+        model=with_matrices(fit.model, matrices, keep_learned=True),
+        terms=terms,
+        inputs=inputs,
+        names=names,
+        objective=jnp.add(fit.objective, new.objective),
+        gap=jnp.maximum(fit.gap, new.gap),
+        converged=jnp.logical_and(fit.converged, new.converged),
+        steps=new.steps,
+        state=None,
+        history=None,
+    )
+
+
+def with_matrices(model: Model, matrices: tuple[TaskMatrix, ...], *, keep_learned: bool) -> Model:
+    """The model with these as its terms' given structures."""
+
+    def restated(structure: Structure, A: TaskMatrix) -> Structure:
+        if isinstance(structure, structures.Independent | structures.Common | structures.SharedMean):
+            return structure  # they fit any number of tasks
+        parts: list[Structure | None] = [
+            None if A.diagonal is None else structures.Diagonal(A.diagonal),
+            None if A.common is None else structures.Common(jnp.reciprocal(A.common)),
+            None if A.loadings is None else structures.OutputMap(A.loadings),
+            structures.Learned(structure.learned) if keep_learned and structure.learned is not None else None,
+        ]
+        return reduce(operator.add, (part for part in parts if part is not None))
+
+    terms = (Term(term.kernel, restated(term.structure, A)) for term, A in zip(model.terms, matrices, strict=True))
+    return cast(model.replace(kernel=MultiTaskKernel(tuple(terms))), model.lam.dtype)
+
+
+def _with_label(tasks: Labels, label: Any) -> Labels:
+    (label,) = encode([label], "label")[0].values
+    if tasks.index([label], allow_unseen=True)[0] < len(tasks):
+        raise ValueError(f"task {label!r} is already in the fit; to give it more rows, fit again or use `streams`")
+    return Labels((*tasks.values, label))
+
+
+def _new_rows(fit: Fit, X: Array, y: Any, weight: Any) -> Data:
+    """The rows as data of one task, in the fit's precision and with its coding of classes."""
+    build = Data.from_choices if fit.model.loss.targets == "choices" else Data.from_long
+    data = build(X, y, np.zeros(len(X), int), weight)
+    if fit.class_values is not None:
+        known = fit.class_values if fit.names.classes is None else fit.classes
+        given = data.y if data.names.classes is None else data.names.classes.array[data.y.astype(int)]
+        xp, sides = namespace(given, known), [given == side for side in known]
+        strange = (data.weight > 0) & ~sides[0] & ~sides[1]
+        if is_concrete(strange) and strange.any():
+            found = show(np.unique(given[strange]).tolist())
+            raise ValueError(f"y must hold the fit's classes, {show(known.tolist())}; got {found}")
+        signs = xp.where(strange, np.nan, xp.where(sides[1], 1, -1))
+        data = data.replace(y=signs, names=data.names.replace(classes=None))
+    X, y, weight = cast((data.X, data.y, data.weight), fit.objective.dtype)
+    return data.replace(X=X, y=y, weight=weight)
+
+
+class _Offset(Loss):
+    """A loss at `offset` + f."""
+
+    loss: Loss
+    offset: Array
+
+    smooth = property(lambda self: self.loss.smooth)  # type: ignore[assignment]
+    flat_tails = property(lambda self: self.loss.flat_tails)  # type: ignore[assignment]
+    targets = property(lambda self: self.loss.targets)  # type: ignore[assignment]
+
+    def value(self, y: Array, f: Array) -> Array:
+        return self.loss.value(y, self.offset + f)
+
+    def dual(self, y: Array, u: Array) -> Array:
+        return self.loss.dual(y, u) - u * self.offset
+
+    def project(self, y: Array, u: Array) -> Array:
+        return self.loss.project(y, u)
+
+    def prox(self, y: Array, v: Array, step: Array) -> Array:
+        return self.loss.prox(y, self.offset + v, step) - self.offset
+
+    def pull(self, y: Array, f: Array) -> Array:
+        return self.loss.pull(y, self.offset + f)
+
+    def curvature(self, y: Array, f: Array) -> Curvature:
+        return self.loss.curvature(y, self.offset + f)
+
+    def __repr__(self) -> str:
+        return repr(self.loss)
+
+
+class _Prior(Node):
+    """One term's new function is `mean` plus a function of the kernel own·k(x, z) + E(x)'·covariance·E(z)."""
+
+    mean: Array  # coefficients
+    own: Array
+    directions: Array  # E as coefficients, a row each
+    covariance: Array
+    to_tasks: Array  # the mix of the old tasks that gives each direction
+
+
+@jax.jit
+def _priors(fit: Fit, X: Array, novelty: Array) -> tuple[tuple[_Prior, ...], Array, Array]:
+    """Each term's prior, and the mean and the kernel matrix of their sum at X."""
+    priors, mean, K = [], 0, 0
+    for kernel, term, A in zip(fit.model.kernels, fit.terms, fit.model.given(fit.n_tasks), strict=True):
+        prior = _prior(kernel, term, A, fit.inputs, novelty)
+        basis = _basis(kernel, term, fit.inputs, X)
+        along = basis @ prior.directions.T
+        K += (basis * prior.own) @ basis.T if term.explicit else prior.own * kernel.matrix(X, X)
+        K += along @ prior.covariance @ along.T
+        mean += basis @ prior.mean
+        priors.append(prior)
+    return tuple(priors), mean, K
+
+
+def _basis(kernel: Kernel, term: FittedTerm, inputs: Array | None, X: Array) -> Array:
+    return kernel.features(X) if term.explicit else kernel.matrix(X, inputs)
+
+
+def _prior(kernel: Kernel, term: FittedTerm, A: TaskMatrix, inputs: Array | None, novelty: Array) -> _Prior:
+    W, learned, per_feature = term.coefficients, term.learned, 0
+    if isinstance(learned, FeatureVariances):
+        learned, per_feature = None, learned.core + novelty * jnp.mean(learned.core)
+    A = A.replace(common=None)
+    if A.loadings is None and learned is None:
+        mean = jnp.zeros_like(W[0]) if term.shared is None else term.shared
+        return _Prior(mean, jnp.mean(A.variances()) + per_feature, W[:0], W[:0, :0], W[:, :0])
+
+    mean = jnp.mean(W, axis=0)
+    U, sizes = _principal_tasks(W - mean, None if term.explicit else kernel.matrix(inputs, inputs))
+    covariance = U.T @ (A.colour(A.whiten(U)) + (0 if learned is None else _times(learned, U)))
+    variance = jnp.mean(A.variances() + (0 if learned is None else learned.variances()))
+    # What A gives every direction alike belongs to the kernel itself.
+    floor = jnp.maximum(jnp.linalg.eigvalsh(covariance)[0], 0)
+    used = sizes > 10 * epsilon(W) ** 0.5 * jnp.max(sizes)
+    directions = (U / jnp.where(used, sizes, jnp.inf)).T @ (W - mean)
+    to_tasks = U * sizes / jnp.where(used, sizes**2 + (_WEAK * jnp.max(sizes)) ** 2, jnp.inf)
+    own = floor + novelty * jnp.maximum(variance - floor, 0) + per_feature
+    return _Prior(mean, own, directions, add_diagonal(covariance, -floor), to_tasks)
+
+
+def _principal_tasks(W: Array, K: Array | None) -> tuple[Array, Array]:
+    """The left singular vectors and the singular values of functions: weights, or coefficients on K."""
+    if K is None:
+        return jnp.linalg.svd(W, full_matrices=False)[:2]
+    squares, U = jnp.linalg.eigh(W @ K @ W.T)
+    return U, safe_sqrt(squares)
+
+
+def _times(A: LearnedMatrix, U: Array) -> Array:
+    if A.factor is None:
+        return A.dense() @ U
+    return A.rest * U + A.common * jnp.sum(U, axis=0) + A.factor @ (A.core @ (A.factor.T @ U))
+
+
+@jax.jit
+def _extended(fit: Fit, priors: tuple[_Prior, ...], X: Array, c: Array) -> tuple[tuple, tuple, Array | None]:
+    """The terms, their given structures and the inputs, with the function whose dual coefficients at X are c."""
+    X, terms, matrices = X.reshape(-1, X.shape[-1]), [], []
+    for kernel, term, A, prior in zip(fit.model.kernels, fit.terms, fit.model.given(fit.n_tasks), priors, strict=True):
+        pulled = c @ _basis(kernel, term, fit.inputs, X)
+        along = prior.covariance @ (prior.directions @ pulled)
+        function, old, shared = prior.mean + along @ prior.directions, term.coefficients, term.shared
+        if term.explicit:
+            function += prior.own * pulled
+        else:
+            function = jnp.concatenate([function, prior.own * c])
+            old, shared = jax.tree.map(
+                lambda W: jnp.concatenate([W, jnp.zeros_like(W, shape=(*W.shape[:-1], len(c)))], -1), (old, shared)
+            )
+        given, learned = _bordered(A, term.learned, 1 / fit.n_tasks + prior.to_tasks @ along, jnp.mean(prior.own))
+        terms.append(term.replace(coefficients=jnp.vstack([old, function]), shared=shared, learned=learned))
+        matrices.append(given)
+    return tuple(terms), tuple(matrices), None if fit.inputs is None else jnp.vstack([fit.inputs, X])
+
+
+def _bordered(
+    A: TaskMatrix, learned: LearnedMatrix | None, mix: Array, own: Array
+) -> tuple[TaskMatrix, LearnedMatrix | None]:
+    """The task matrices with a last task that is this mix of the others, plus a part of its own."""
+
+    def with_row(matrix: Array) -> Array:
+        return jnp.vstack([matrix, mix @ matrix])
+
+    if isinstance(learned, FeatureVariances):
+        own, learned = own - jnp.mean(learned.core), learned.replace(n_tasks=A.n_tasks + 1)
+    elif learned is not None and learned.factor is None:
+        learned = LearnedMatrix(with_row(with_row(learned.dense()).T))
+    elif learned is not None:
+        own, learned = own - learned.rest, learned.replace(factor=with_row(learned.factor))
+    diagonal = None
+    if A.diagonal is not None or A.loadings is not None or learned is not None:
+        diagonal = jnp.append(jnp.zeros_like(mix) if A.diagonal is None else A.diagonal, jnp.maximum(own, 0))
+    return TaskMatrix(A.n_tasks + 1, diagonal, A.common, None if A.loadings is None else with_row(A.loadings)), learned
