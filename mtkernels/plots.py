@@ -34,9 +34,7 @@ def task_matrix(fit: Fit | Any, *, term: int | None = None, normalize: bool = Tr
         normalize: show correlations; with False, A itself.
     """
     order, clusters = relations.order(fit, term=term), relations.clusters(fit, term=term)
-    shown = (relations.correlations(fit, term=term) if normalize else relations._read(fit, term).total)[
-        np.ix_(order, order)
-    ]
+    shown = (relations.correlations if normalize else relations.matrix)(fit, term=term)[np.ix_(order, order)]
     ax, limit = _axes(ax, (5.8, 4.8)), np.abs(shown).max() or 1
     image = ax.imshow(shown, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label="correlation between tasks" if normalize else "A")
