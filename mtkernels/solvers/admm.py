@@ -24,7 +24,7 @@ from mtkernels.solvers.splitting import Pass, Sides, Splitting, covector, share
 from mtkernels.task_matrix import TaskMatrix
 
 _STRIDE, _ROUND = 5, 10
-_PATIENCE = 100  # rounds
+_PATIENCE = 100  # rounds, or half of those so far: the best point can stand for long on a slow problem
 # A stiffness changes by at most the first factor; less than the second is not worth a factorisation.
 _LARGEST_CHANGE, _SMALLEST_CHANGE = 5.0, 1.5
 
@@ -59,7 +59,7 @@ class ADMM(Solver):
         load = problem.gram.load(problem.gram.y)
 
         def running(loop: Loop) -> Array:
-            return loop.progress.running(stop, _PATIENCE)
+            return loop.progress.running(stop, jnp.maximum(_PATIENCE, loop.progress.checks // 2))
 
         def run_until_adapted(loop: Loop) -> Loop:
             splitting = Splitting.of(problem, loop.stiffness, load)

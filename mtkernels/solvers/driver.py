@@ -87,7 +87,7 @@ class Progress(Node):
             history=jax.tree.map(lambda past, now: past.at[self.checks].set(now), self.history, row)
         )
 
-    def running(self, stop: Stop, patience: int) -> Array:
+    def running(self, stop: Stop, patience: Array) -> Array:
         """False once converged, out of steps, at the rounding floor, or idle for `patience` checks."""
         known = self.certificate
         at_floor = self.convex & (jnp.abs(known.objective - known.bound) <= known.rounding / 2)

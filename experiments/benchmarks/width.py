@@ -1,0 +1,87 @@
+"""Every loss × structure × layout through each interface, small and large, to find the outliers."""
+
+import functools
+import itertools
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import mtkernels as mtk
+from mtkernels import kernels, losses, penalties, structures
+
+LOSSES = {
+    "squared": losses.Squared(),
+    "huber": losses.Huber(0.5),
+    "quantile": losses.Quantile(0.8),
+    "epsilon": losses.EpsilonInsensitive(0.1),
+    "hinge": losses.Hinge(),
+    "logistic": losses.Logistic(),
+    "choice": losses.Choice(),
+}
+STRUCTURES: dict[str, Callable[[int], structures.Structure]] = {
+    "shared": lambda T: structures.SharedMean(1.0),
+    "graph": lambda T: structures.Graph(np.eye(T, k=1) + np.eye(T, k=-1)),
+    "trace": lambda T: structures.Common(1.0) + structures.Learned(penalties.Trace(1.0)),
+    "frobenius": lambda T: structures.Learned(penalties.Frobenius(1.0)),
+    "clustered": lambda T: structures.Learned(penalties.Clustered(3)),
+    "sparse": lambda T: structures.Learned(penalties.Trace(1.0) + penalties.OffDiagonalL1(0.3 / T**0.5)),
+}
+LAYOUTS = ("long", "wide", "gaps")
+KERNELS = {"linear": kernels.Linear(), "rbf": kernels.RBF(3.0)}
+# (observations, tasks). A kernel matrix over 20,000 distinct rows is a job for an approximate kernel.
+SIZES = {"small": (200, 10), "large": (20_000, 500)}
+_FEATURES, _LAMS = 10, [3.0, 1.0, 0.3]
+
+
+def cases(every: bool) -> Iterator[tuple[str, ...]]:
+    """All combinations, or enough of them that every loss meets every structure."""
+    for (i, loss), (j, structure) in itertools.product(enumerate(LOSSES), enumerate(STRUCTURES)):
+        for k, layout in enumerate(LAYOUTS[:1] if loss == "choice" else LAYOUTS):
+            if every or loss == "choice" or k == (i + j) % len(LAYOUTS):
+                yield loss, structure, layout
+
+
+def simulate(loss: str, layout: str, n: int, T: int) -> tuple[mtk.Data, np.ndarray]:
+    """Low-rank tasks around a common one, and inputs to predict at."""
+    random = np.random.default_rng(0)
+    W = random.normal(size=_FEATURES) + random.normal(size=(T, 2)) @ random.normal(size=(2, _FEATURES))
+    W /= _FEATURES**0.5
+    task = np.concatenate([np.arange(T), random.integers(T, size=n - T)])
+    X = random.normal(size=(n, 4, _FEATURES) if loss == "choice" else (n if layout == "long" else n // T, _FEATURES))
+    if loss == "choice":
+        utility = np.einsum("nod,nd->no", X, W[task]) + random.gumbel(size=X.shape[:2])
+        return mtk.Data.from_choices(X, utility.argmax(axis=1), task), X[:20]
+    y = np.sum(X * W[task], axis=1) if layout == "long" else X @ W.T
+    y = y + 0.5 * random.normal(size=y.shape)
+    y = np.sign(y) if LOSSES[loss].targets == "classes" else y
+    if layout == "long":
+        return mtk.Data.from_long(X, y, task), X[:20]
+    return mtk.Data.from_wide(X, np.where((layout == "gaps") & (random.random(y.shape) < 0.2), np.nan, y)), X[:20]
+
+
+def measure(loss: str, structure: str, layout: str, kernel: str, size: str) -> dict[str, Any]:
+    """Seconds for the first `fit`, then for a warm call of each interface."""
+    n, T = SIZES[size]
+    data, X = simulate(loss, layout, n, T)
+    model = functools.partial(mtk.Model, KERNELS[kernel] * STRUCTURES[structure](T), LOSSES[loss])
+    row: dict[str, Any] = {"loss": loss, "structure": structure, "layout": layout, "kernel": kernel, "size": size}
+
+    def clock(name: str, call: Callable[[], Any]) -> Any:
+        began = time.perf_counter()
+        result = call()
+        row[name] = time.perf_counter() - began
+        return result
+
+    with warnings.catch_warnings(action="ignore", category=mtk.ConvergenceWarning):
+        for name in ("first", "fit"):
+            fit = clock(name, lambda: mtk.fit(model(lam=1.0), data))
+        row |= {"steps": int(fit.steps), "converged": bool(fit.converged)}
+        clock("sweep", lambda: mtk.sweep(model, data, lam=_LAMS))
+        for name in ("first_cross_validate", "cross_validate"):
+            clock(name, lambda: mtk.cross_validate(model, data, folds=3, lam=_LAMS[1:2]))
+        for name in ("first_predict", "predict"):
+            clock(name, lambda: mtk.predict(fit, X))
+    return row
