@@ -5,7 +5,7 @@ import pytest
 
 import mtkernels as mtk
 from experiments.peers import liblinear
-from mtkernels import kernels, losses, structures, svm
+from mtkernels import kernels, structures, svm
 from mtkernels.fitting.weights import linear_weights
 
 T, D, N = 4, 3, 40
@@ -118,10 +118,17 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
-def test_weights_are_in_the_units_of_x_whatever_the_kernels():
-    common = (kernels.Linear(np.diag([4.0, 0.1, 2.0]) + 0.05) + kernels.Constant(3.0)) * structures.Common(0.5)
-    own = 2.0 * kernels.Polynomial(1, 0.7).on([2, 0]) * structures.Independent()
-    fit = mtk.fit(mtk.Model(common + own, losses.Squared()), VALUES)
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        (kernels.Linear(np.diag([4.0, 0.1, 2.0]) + 0.05) + kernels.Constant(3.0)) * structures.Common(0.5)
+        + 2.0 * kernels.Polynomial(1, 0.7).on([2, 0]) * structures.Independent(),
+        kernels.Hashed(kernels.Linear(2.0) + kernels.Constant(), 16) * structures.SharedMean(0.5),
+    ],
+    ids=["two terms", "hashed"],
+)
+def test_weights_are_in_the_units_of_x_whatever_the_kernels(kernel):
+    fit = mtk.fit(mtk.Model(kernel), VALUES)
     found = linear_weights(fit)
     np.testing.assert_allclose(X @ found.weights.T + found.intercepts, mtk.predict(fit, X), atol=1e-12)
     np.testing.assert_allclose(X @ found.shared + found.shared_intercept, mtk.predict(fit, X, 99), atol=1e-12)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
+from mtkernels._memory import refuse_if_too_large
 from mtkernels._precision import precise
 from mtkernels._pytree import Array, Node
 from mtkernels.fitting.result import Fit, FittedTerm
-from mtkernels.kernels import Kernel
+from mtkernels.fitting.sparse import sparse_values
+from mtkernels.kernels import Hashed, Kernel
 
 
 class LinearWeights(Node):
@@ -39,6 +41,8 @@ def linear_weights(fit: Fit) -> LinearWeights:
     for kernel in fit.model.kernels:
         if kernel.degree_in_x > 1:
             raise ValueError(f"{kernel!r} is not linear in x, so the fit has no weights; use `predict_terms`")
+    size = 3 * fit.objective.nbytes * fit.n_tasks * fit.n_columns
+    refuse_if_too_large(size, f"listing {fit.n_tasks:,} × {fit.n_columns:,} weights a fit", "use `predict`")
     return _of_grid(fit.unnamed())
 
 
@@ -58,11 +62,15 @@ def _of_one(fit: Fit) -> LinearWeights:
 def _of_term(kernel: Kernel, term: FittedTerm, fit: Fit) -> tuple[Array, Array]:
     """The slope and the value at x = 0 of each task's function, and last of the shared one."""
 
-    def value(x: Array, coefficients: Array) -> Array:
-        basis = kernel.features(x[None]) if term.explicit else kernel.matrix(x[None], fit.inputs)
-        return basis[0] @ coefficients
+    hashed = isinstance(kernel, Hashed)
+
+    def value(x: Array, task: Array) -> Array:
+        """`task` is a position among hashed weights, and otherwise the task's coefficients."""
+        if hashed:
+            return sparse_values(kernel, term, x[None], task[None])[0]
+        return (kernel.features(x[None]) if term.explicit else kernel.matrix(x[None], fit.inputs))[0] @ task
 
     shared = jnp.zeros_like(term.coefficients[0]) if term.shared is None else term.shared
-    origin = jnp.zeros(fit.n_columns, term.coefficients.dtype)
-    values, slopes = jax.vmap(jax.value_and_grad(value), (None, 0))(origin, jnp.vstack([term.coefficients, shared]))
+    tasks = jnp.arange(fit.n_tasks + 1) if hashed else jnp.vstack([term.coefficients, shared])
+    values, slopes = jax.vmap(jax.value_and_grad(value), (None, 0))(jnp.zeros(fit.n_columns, shared.dtype), tasks)
     return slopes, values
