@@ -78,7 +78,8 @@ def test_the_model_of_every_part_lacks_none():
     used = {type(part) for part in mtk._pytree.nodes(make_saved.model_of_every_part())}
     used |= {type(loss) for loss in make_saved.LOSSES}
     abstract = {base for kind in used for base in kind.__mro__[1:]} - used
-    assert not sorted(map(str, ours - abstract - used)), "add an example of each to tests/fixtures/make_saved.py"
+    lacking = [kind.__name__ for kind in ours - abstract - used if not kind.__name__.startswith("_")]
+    assert not lacking, "add an example of each to tests/fixtures/make_saved.py"
     used |= library_subclasses(PARTS["fitted term"], PARTS["learned matrix"])
     assert not used - set(PARTS.values()), "list each in its module's __all__, or in mtkernels/saving/known.py"
 

@@ -19,6 +19,7 @@ from mtkernels.fitting.sparse import HashedTerm
 from mtkernels.labels import Labels
 from mtkernels.penalties.base import Scaled
 from mtkernels.penalties.features import FeatureVariances
+from mtkernels.penalties.nonconvex import Parameterised
 from mtkernels.penalties.sparse import SparseSum
 from mtkernels.penalties.spectral import ScaledSpectral, SpectralSum
 from mtkernels.solvers.driver import History
@@ -48,6 +49,7 @@ PARTS: dict[str, type] = {
     "fitted term": FittedTerm,
     "hashed term": HashedTerm,
     "feature variances": FeatureVariances,
+    "parameterised matrix": Parameterised,
     "learned matrix": LearnedMatrix,
     "history": History,
     "names": Names,
