@@ -21,11 +21,12 @@ from mtkernels._pytree import Array, Node
 from mtkernels.kernels import Kernel
 from mtkernels.losses import Loss
 from mtkernels.penalties import Penalty
+from mtkernels.penalties.direct import DirectPenalty, Shrunk
 
 __all__ = ["ContractError", "check_kernel", "check_loss", "check_penalty"]
 
 _TOLERANCE = 1e-6
-# Calls of `advance` that a penalty with an iterative step gets.
+# The calls that a penalty with an iterative step gets.
 _ROUNDS = 300
 
 
@@ -45,7 +46,7 @@ class _Subject:
             raise ContractError(f"{self.name} has a field that is not numeric; make it static")
         if lost := vars(part).keys() - vars(jax.tree.unflatten(structure, leaves)).keys():
             raise ContractError(f"{self.name}.{min(lost)} is lost under jit; declare it as a field or a property")
-        self.part = cast(part, np.float64)
+        self.part: Any = cast(part, np.float64)
 
     def method(self, name: str, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """The method, or a `function(part, ...)` whose faults are laid at its door, returning NumPy values."""
@@ -89,11 +90,16 @@ def check_penalty(penalty: Penalty, *, n_tasks: int = 4, seed: int = 0) -> None:
     """
     subject, rng = _Subject(penalty, Penalty), np.random.default_rng(seed)
     penalty.check(n_tasks)
-    value, convex = subject.method("value"), subject.method("is_convex")()
+    check = _check_shrink if isinstance(penalty, DirectPenalty) else _check_step
+    check(subject, subject.method("is_convex")(), n_tasks, rng)
+
+
+def _check_step(subject: _Subject, convex: bool, n_tasks: int, rng: np.random.Generator) -> None:
+    value = subject.method("value")
     step, dual = subject.method("step", _settled_step), subject.method("conjugate", _scaled_conjugate)
 
     problems = [(n_tasks, 1.0, 0.5, 0.3), (n_tasks, 30.0, 2.0, 1.0), (n_tasks, 0.05, 0.1, 1.0), (1, 3.0, 1.0, 0.5)]
-    problems += [(0, 1.0, 1.0, 0.5)] + [(2 * n_tasks, 1.0, 0.7, 0.0)] * penalty.has_exact_step
+    problems += [(0, 1.0, 1.0, 0.5)] + [(2 * n_tasks, 1.0, 0.7, 0.0)] * subject.part.has_exact_step
     solved = []
     for rank, size, lam, shift in problems:
         V = size**0.5 * rng.normal(size=(n_tasks, rank))
@@ -138,6 +144,35 @@ def _settled_step(penalty: Penalty, B: Array, lam: Array, shift: Array) -> tuple
 
 def _scaled_conjugate(penalty: Penalty, M: Array, memory: Any) -> tuple[Array, Array]:
     limit, conjugate = penalty.dual(M, memory)
+    return limit, conjugate(limit)
+
+
+def _check_shrink(subject: _Subject, convex: bool, n_tasks: int, rng: np.random.Generator) -> None:
+    lam, shift = 0.7, 0.4
+    shrink, dual = subject.method("shrink", _settled_shrink), subject.method("dual_at", _scaled_dual_at)
+    points = [size * rng.normal(size=(n_tasks, 6)) for size in (0, 0.3, 1, 10)]
+    results = [shrink(point, lam, shift) for point in points]
+    for point, shrunk in zip(points, results, strict=True):
+        representers = (point - shrunk.functions) / shift
+        fault = "returns a `norm` that is not that of the best functions under its A"
+        subject.require(_close(shrunk.norm, np.vdot(representers, shrunk.functions)), "shrink", fault)
+        if convex:
+            limit, conjugate = dual(representers, lam)
+            lower = [lam * (2 * np.vdot(representers, found.functions) - found.norm) - found.cost for found in results]
+            holds = _close(limit, 1.0) and _close(conjugate, lam * shrunk.norm - shrunk.cost)
+            fault = "breaks Fenchel–Young, or its equality at the step; or `shrink` is inexact"
+            subject.require(holds and _at_most(max(lower), conjugate), "dual_at", fault)
+
+
+def _settled_shrink(penalty: DirectPenalty, point: Array, lam: Array, shift: Array) -> Shrunk:
+    def shrink(_: int, last: Shrunk) -> Shrunk:
+        return penalty.shrink(point, lambda rows: rows @ rows.T, lam, shift, last.A)
+
+    return jax.lax.fori_loop(0, _ROUNDS, shrink, Shrunk(point, penalty.blank(point), 0.0, 0.0))
+
+
+def _scaled_dual_at(penalty: DirectPenalty, representers: Array, lam: Array) -> tuple[Array, Array]:
+    limit, conjugate = penalty.dual_at(representers, lam)
     return limit, conjugate(limit)
 
 

@@ -27,6 +27,11 @@ def passing(*parts):
     penalties.TraceBound(2.0),
     penalties.Clustered(2, 0.5, 0.8, 6.0),
     penalties.LogDet(0.5, 0.1),
+    penalties.Rank(2, 0.5),
+    penalties.SparseBasis(2, 0.5),
+    penalties.Laplacian(0.5),
+    penalties.FeatureLearning(0.5),
+    penalties.FeatureSelection(0.5),
     penalties.Spectral(barrier, 0.5),
     penalties.Spectral(entropy),
     penalties.Trace(0.2) + penalties.Frobenius(0.3) + penalties.TraceBound(3.0),
@@ -56,6 +61,8 @@ def test_loss(part):
     kernels.Matern(1.5, 0.5),
     kernels.Matern(1.5, 1.5) * kernels.Matern(2.0, 2.5).on([0, 2]),
     kernels.Polynomial(3, 0.5),
+    kernels.Nystrom(kernels.RBF(1.5), [[0.0, 1, 2], [0, 1, 2], [1, 0, 0]]),
+    kernels.RandomFeatures(kernels.Matern(1.5), 16),
     kernels.Constant(2.0) + 0.5 * kernels.Linear([1.0, 0.0]).on(slice(1, None)),
 )
 def test_kernel(part):
@@ -108,6 +115,7 @@ FAULTS = [
     (check_penalty, "`dual_scale` lets through", broken(MyTrace, dual_scale=penalties.Penalty.dual_scale)),
     (check_penalty, "Broken.dual_scale shrinks", broken(MyTrace, dual_scale=lambda s, M: MyTrace.dual_scale(s, 2 * M))),
     (check_penalty, "Broken must define `conjugate`", broken(MyTrace, conjugate=penalties.Penalty.conjugate)),
+    (check_penalty, "Broken.dual_at", broken(penalties.FeatureSelection, dual_at=lambda s, R, lam: (1.0, lambda t: t))),
     (check_penalty, "Broken.cached is lost", broken(MyTrace, __post_init__=remember)),
     (check_loss, "Broken.prox does not", broken(losses.Squared, prox=lambda s, y, v, t: (v + t * y) / (1 + t))),
     (check_loss, "Broken.dual differs", broken(losses.Squared, dual=lambda s, y, u: u * y - u**2 / 2)),

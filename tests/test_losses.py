@@ -44,6 +44,23 @@ def test_on_the_singular_gram_matrix_of_school(real_data, name):
     assert mtk.fit(mtk.Model(kernels.Linear() * structures.SharedMean(1.0), loss, 5.0), data, tol=1e-5).converged
 
 
+def test_the_trace_penalty_reaches_its_optimum_on_unscaled_school(real_data):
+    school = mtk.datasets.school()
+    model = mtk.Model(kernels.Linear() * structures.Learned(penalties.Trace(1e3)), lam=1e2)
+    fit = mtk.fit(model, school.data(), tol=1e-11)
+    # The nuclear-norm problem that it amounts to, and its condition for a minimum.
+    weights, strength = mtk.predict(fit, np.eye(28)), 2 * np.sqrt(1e5)
+    residual = school.y - mtk.predict(fit, school.X, school.task)
+    assert fit.converged
+    assert fit.objective == pytest.approx(residual @ residual + strength * np.linalg.norm(weights, "nuc"), rel=1e-6)
+    gradient = 2 * school.X.T @ (residual[:, None] * np.eye(139)[school.task])
+    left, values, right = np.linalg.svd(weights, full_matrices=False)
+    used = values > 1e-6 * values[0]
+    assert 0 < used.sum() < 23
+    np.testing.assert_allclose(np.diag(left.T @ gradient @ right.T)[used], strength, rtol=1e-2)
+    assert np.linalg.norm(gradient, 2) == pytest.approx(strength, rel=1e-2)
+
+
 def test_choices_among_collinear_options():
     X, *rest = oracles.choice_arrays()
     X[..., 2], X[:, 1] = 100 * X[..., 0], X[:, 0]
