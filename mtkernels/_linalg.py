@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from mtkernels import _lapack
 from mtkernels._precision import epsilon, tiny
 from mtkernels._pytree import Array, Node, static
 
@@ -30,6 +31,25 @@ def add_diagonal(matrix: Array, diagonal: Array) -> Array:
     return matrix + jnp.where(on_diagonal, jnp.asarray(diagonal)[..., None], 0)
 
 
+def product(left: Array, right: Array) -> Array:
+    """left @ right. XLA calls a routine for each matrix of a batch, so tiny ones are multiplied out."""
+    if left.ndim < 3 or left.shape[-2] * left.shape[-1] * right.shape[-1] > 64 or left.shape[-1] > 16:
+        return left @ right
+    return sum(left[..., :, k, None] * right[..., k, None, :] for k in range(left.shape[-1]))
+
+
+def times(matrices: Array, vectors: Array) -> Array:
+    if matrices.shape[-2] * matrices.shape[-1] <= 32:
+        return product(matrices, vectors[..., None])[..., 0]
+    return jnp.einsum("...ij,...j->...i", matrices, vectors)
+
+
+def transposed_times(matrices: Array, vectors: Array) -> Array:
+    if matrices.shape[-2] * matrices.shape[-1] <= 32:
+        return times(matrices.mT, vectors)
+    return jnp.einsum("...j,...ji->...i", vectors, matrices)
+
+
 def rebuild(vectors: Array, eigenvalues: Array) -> Array:
     return (vectors * eigenvalues) @ vectors.T
 
@@ -43,7 +63,7 @@ def matrix_root(covariance: Array) -> Array:
 
 
 def _root_spectrum(matrix: Array) -> tuple[Array, Array]:
-    eigenvalues, vectors = jnp.linalg.eigh(matrix)
+    eigenvalues, vectors = _lapack.eigh(matrix)
     return vectors, jnp.sqrt(jnp.maximum(eigenvalues, epsilon(matrix)))
 
 
@@ -66,7 +86,7 @@ def eigen_map(function: Callable, matrix: Array, parameters: Any) -> tuple[tuple
     Returns a matrix for each new spectrum, with the same eigenvectors, and `extra`. The function
     may couple the eigenvalues, but must treat them all alike.
     """
-    eigenvalues, vectors = jnp.linalg.eigh(matrix)
+    eigenvalues, vectors = _lapack.eigh(matrix)
     spectra, extra = function(eigenvalues, parameters)
     return tuple(rebuild(vectors, spectrum) for spectrum in spectra), extra
 
@@ -74,7 +94,7 @@ def eigen_map(function: Callable, matrix: Array, parameters: Any) -> tuple[tuple
 @eigen_map.defjvp
 def _eigen_map_jvp(function: Callable, primals: tuple, tangents: tuple) -> tuple:
     (matrix, parameters), (d_matrix, d_parameters) = primals, tangents
-    eigenvalues, vectors = jnp.linalg.eigh(matrix)
+    eigenvalues, vectors = _lapack.eigh(matrix)
     change = vectors.T @ (d_matrix + d_matrix.T) @ vectors / 2
     (spectra, extra), (d_spectra, d_extra) = jax.jvp(
         function, (eigenvalues, parameters), (jnp.diagonal(change), d_parameters)
@@ -103,6 +123,7 @@ class Cholesky(Node):
     """The factor L of positive definite matrices LL' (batched on leading axes), or its inverse."""
 
     triangle: Array
+    log_determinant: Array  # summed over the batch
     inverted: bool = static()
 
     @staticmethod
@@ -110,27 +131,46 @@ class Cholesky(Node):
         """Inverting costs as much again or more, and turns each later solve into a quick product."""
         # A few units of rounding on the diagonal keep a numerically singular matrix definite.
         matrix = add_diagonal(matrix, 4 * epsilon(matrix) * jnp.diagonal(matrix, axis1=-2, axis2=-1))
-        triangle = jnp.linalg.cholesky(matrix, symmetrize_input=False)
-        if invert:
-            identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
-            triangle = solve_triangular(triangle, identity, lower=True)
-        return Cholesky(triangle, invert)
+        triangle, log_determinant = _cholesky(matrix, invert)
+        return Cholesky(triangle, log_determinant, invert)
 
     def forward(self, vector: Array) -> Array:
         """L⁻¹ vector."""
         if self.inverted:
-            return jnp.einsum("...ij,...j->...i", self.triangle, vector)
+            return times(self.triangle, vector)
         return solve_triangular(self.triangle, vector[..., None], lower=True)[..., 0]
 
     def backward(self, vector: Array) -> Array:
         """L'⁻¹ vector."""
         if self.inverted:
-            return jnp.einsum("...j,...ji->...i", vector, self.triangle)
+            return transposed_times(self.triangle, vector)
         return solve_triangular(self.triangle, vector[..., None], lower=True, trans="T")[..., 0]
 
     def solve(self, vector: Array) -> Array:
         return self.backward(self.forward(vector))
 
     def logdet(self) -> Array:
-        total = 2 * jnp.sum(jnp.log(jnp.diagonal(self.triangle, axis1=-2, axis2=-1)))
-        return -total if self.inverted else total
+        return self.log_determinant
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _cholesky(matrix: Array, invert: bool) -> tuple[Array, Array]:
+    triangle = _lapack.inverse_cholesky(matrix) if invert else _lapack.cholesky(matrix)
+    return triangle, (-2 if invert else 2) * jnp.sum(jnp.log(jnp.diagonal(triangle, axis1=-2, axis2=-1)))
+
+
+@_cholesky.defjvp
+def _cholesky_jvp(invert: bool, primals: tuple, tangents: tuple) -> tuple:
+    triangle, log_determinant = _cholesky(primals[0], invert)
+    inverse = triangle if invert else _lapack.invert_triangle(triangle)
+    change = product(product(inverse, tangents[0]), inverse.mT)
+    lower = jnp.tril(change + change.mT, -1) / 2 + change * jnp.eye(change.shape[-1], dtype=change.dtype) / 2
+    d_triangle = -product(lower, inverse) if invert else product(triangle, lower)
+    # On its own path, so that a gradient of the determinant alone skips the products above.
+    return (triangle, log_determinant), (d_triangle, jnp.sum(product(inverse.mT, inverse) * tangents[0]))
+
+
+def definite_inverse(matrix: Array) -> Array:
+    """The inverse of a positive definite matrix."""
+    triangle = Cholesky.of(matrix, invert=True).triangle
+    return triangle.mT @ triangle

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._linalg import Cholesky, add_diagonal
+from mtkernels._linalg import Cholesky, add_diagonal, product, times, transposed_times
 from mtkernels._pytree import Array, Node
 from mtkernels.task_matrix import Parts, TaskMatrix
 
@@ -43,7 +43,7 @@ class ArrowSystem(Node):
 
             blocks = jnp.concatenate([against_own(q) * scales[q] for q in scales], axis=2)
             own = Cholesky.of(add_diagonal(blocks, 1.0), invert=True)
-            links = {q: own.triangle @ against_own(q) for q in couplings}
+            links = {q: product(own.triangle, against_own(q)) for q in couplings}
             columns = dict(zip(scales, _split(own.triangle, [moments[q, q].shape[-1] for q in scales]), strict=True))
 
         def complement(p: int, q: int) -> Array:
@@ -68,13 +68,13 @@ class ArrowSystem(Node):
             half = self.own.forward(jnp.concatenate(list(own.values()), axis=1))
         if self.shared is not None:
             for q, link in self.links.items():
-                coupled[q] -= self.couplings[q].T @ jnp.einsum("tk,tki->ti", half, link)
+                coupled[q] -= self.couplings[q].T @ transposed_times(link, half)
             solved = self.shared.solve(jnp.concatenate([part.ravel() for part in coupled.values()]))
             pieces = _split(solved, [part.size for part in coupled.values()])
             coupled = {q: piece.reshape(coupled[q].shape) for q, piece in zip(coupled, pieces, strict=True)}
         if self.own is not None:
             for q, link in self.links.items():
-                half -= jnp.einsum("tki,ti->tk", link, self.couplings[q] @ coupled[q])
+                half -= times(link, self.couplings[q] @ coupled[q])
             own = dict(
                 zip(
                     own,

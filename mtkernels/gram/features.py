@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 
+from mtkernels._linalg import times, transposed_times
 from mtkernels._pytree import Array, static
 from mtkernels.data import Data
 from mtkernels.gram.arrow import ArrowSystem, Moments
@@ -50,12 +51,12 @@ class FeatureGram(Gram):
     def adjoint(self, term: int, c: Array) -> Array:
         if self.tiles is None:
             return c.T @ self.features[term]
-        return self.tiles.total(jnp.einsum("bm,bmi->bi", c.reshape(len(c), -1), _flat(self.features[term])))
+        return self.tiles.total(transposed_times(_flat(self.features[term]), c.reshape(len(c), -1)))
 
     def apply(self, term: int, functions: Array) -> Array:
         if self.tiles is None:
             return self.features[term] @ functions.T
-        return jnp.einsum("bmi,bi->bm", _flat(self.features[term]), self.tiles.spread(functions)).reshape(self.y.shape)
+        return times(_flat(self.features[term]), self.tiles.spread(functions)).reshape(self.y.shape)
 
     def halves(self, functions: Array) -> tuple[Array, Array]:
         return functions, functions

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.sparse.linalg import cg
 
+from mtkernels._lapack import eigh
 from mtkernels._precision import epsilon
 from mtkernels._pytree import Array, static
 from mtkernels.data import Data
@@ -65,7 +66,7 @@ class KroneckerGram(DenseGram):
         gram = cls.build(kernels, data, jax.lax.stop_gradient(row_weight), None, None, data.complete)
         root = jnp.sqrt(gram.row_weight)
         K = jax.lax.stop_gradient(sum(gram.matrices) / len(kernels))
-        eigenvalues, eigenvectors = jnp.linalg.eigh(root * K * root.T, symmetrize_input=False)
+        eigenvalues, eigenvectors = eigh(root * K * root.T)
         return gram.replace(eigenvalues=jnp.maximum(eigenvalues, 0), eigenvectors=eigenvectors)
 
     @property
@@ -78,7 +79,7 @@ class KroneckerGram(DenseGram):
 
     def factor(self, scale: Array, curvature: Curvature | None = None, *, repeated: bool = False) -> KernelSystem:
         A = jax.lax.stop_gradient(reduce(operator.add, self.tasks).dense(self.y.dtype))
-        variances, task_vectors = jnp.linalg.eigh(A)
+        variances, task_vectors = eigh(A)
         exact = curvature is None and len(self.tasks) == 1
         curvature = (curvature or Curvature.diagonal(self.metric)).weighted(scale)
         if not exact:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 
-from mtkernels._linalg import add_diagonal, eigen_map, without_noise
+from mtkernels._lapack import eigvalsh
+from mtkernels._linalg import add_diagonal, definite_inverse, eigen_map, without_noise
 from mtkernels._pytree import Array
 from mtkernels.gram import Gram
 from mtkernels.penalties.base import Dual, EigenPenalty, Penalty
@@ -44,7 +45,7 @@ def shrink(penalty: Penalty, gram: Gram, point: Array, lam: Array, block: Block)
         return _shrink_thin(penalty, gram, point, lam, shift, block)
     B = gram.products(point)
     A, memory = penalty.advance(B, lam, shift, block.memory)
-    inverse = jnp.linalg.inv(add_diagonal(A, shift))
+    inverse = definite_inverse(add_diagonal(A, shift))
     kept = A @ inverse
     return block.replace(functions=kept @ point, A=LearnedMatrix(A), norm=jnp.vdot(inverse @ kept, B), memory=memory)
 
@@ -57,7 +58,7 @@ def block_dual(penalty: Penalty, gram: Gram, representers: Array, lam: Array, bl
         return penalty.dual(lam * gram.products(representers), block.memory)
     assert isinstance(penalty, EigenPenalty)
     mean, free, n_free = _split_mean(penalty, thin)
-    m = jnp.pad(lam * jnp.linalg.eigvalsh(free.T @ free), (0, n_free - free.shape[1]))
+    m = jnp.pad(lam * eigvalsh(free.T @ free), (0, n_free - free.shape[1]))
     return penalty.dual_with_mean(m, lam * len(free) * jnp.sum(mean**2))
 
 

@@ -13,6 +13,7 @@ import functools
 
 import jax.numpy as jnp
 
+from mtkernels._linalg import definite_inverse
 from mtkernels._precision import epsilon
 from mtkernels._pytree import Array, Node
 from mtkernels.solvers.blocks import block_dual
@@ -60,7 +61,7 @@ def certify(
             duals.append(block_dual(penalty, gram, representers, lam, block))
         else:
             # β tr A⁻¹ lies above its tangent at the current A, which moves into the conjugate.
-            inverse = jnp.linalg.inv(block.A.dense())
+            inverse = definite_inverse(block.A.dense())
             duals.append(penalty.dual(lam * gram.products(representers) + barrier * inverse @ inverse, block.memory))
             inverse_trace += barrier * jnp.trace(inverse)
 
