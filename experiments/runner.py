@@ -45,20 +45,25 @@ class Run:
         figure.savefig(self.out / f"{self.name}{'-' * bool(suffix)}{suffix}.png", dpi=110)
 
 
-def main(name: str, experiment: Callable[[Run], dict[str, Any]]) -> None:
-    """Run `experiment` and write what it returns to NAME.json."""
-    parser = argparse.ArgumentParser(f"python -m experiments.{name}", description=experiment.__doc__)
+def command_line(name: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"python -m experiments.{name}", description=description)
     parser.add_argument("--out", type=Path, required=True, help="the folder for the JSON and PNG files")
     parser.add_argument("--quick", action="store_true", help="fewer repeats and smaller sizes")
     parser.add_argument("--seed", type=int, default=0)
-    run = Run(name, **vars(parser.parse_args()))
+    return parser
+
+
+def main(name: str, experiment: Callable[..., dict[str, Any]], parser: argparse.ArgumentParser | None = None) -> None:
+    """Run `experiment(run)` and write what it returns to NAME.json. A parser's own options are passed on."""
+    options = vars((parser or command_line(name, experiment.__doc__)).parse_args())
+    run = Run(name, options.pop("out"), options.pop("quick"), options.pop("seed"))
     run.out.mkdir(parents=True, exist_ok=True)
     began = time.perf_counter()
-    results = experiment(run)
-    write(run, {"seconds": time.perf_counter() - began, **results})
+    results = experiment(run, **options)
+    _write(run, {"seconds": time.perf_counter() - began, **results})
 
 
-def write(run: Run, results: dict[str, Any]) -> None:
+def _write(run: Run, results: dict[str, Any]) -> None:
     machine = {"cores": os.cpu_count(), "python": platform.python_version(), "jax": metadata.version("jax")}
     report = {"quick": run.quick, "seed": run.seed, "machine": machine, "skipped": run.skipped, **results}
     path = run.out / f"{run.name}.json"

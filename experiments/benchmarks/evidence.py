@@ -12,7 +12,7 @@ from mtkernels import datasets, kernels, priors, recipes, structures
 from mtkernels.datasets import Dataset
 
 # In log evidence. The peer stops after at most 60 steps.
-_TOL = 0.5
+_TOL = 0.05
 
 
 def _coregionalised(lengthscale: np.ndarray, L: np.ndarray, v: np.ndarray) -> mtk.Model:

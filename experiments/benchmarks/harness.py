@@ -49,7 +49,7 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def timed(job: Callable[..., Any], *arguments: Any) -> Timing:
     """`job` must return NumPy values, so that its work is finished when it returns."""
     seconds: list[float] = []
-    while len(seconds) < 2 or (sum(seconds[1:]) < _SECONDS_OF_REPEATS and len(seconds) < 10):
+    while len(seconds) < 2 or (sum(seconds[1:]) < _SECONDS_OF_REPEATS and len(seconds) < 20):
         began = time.perf_counter()
         answer = job(*arguments)
         seconds.append(time.perf_counter() - began)

@@ -7,9 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 import mtkernels as mtk
+from experiments.runner import Run
 from mtkernels import kernels, losses, penalties, structures
 
 LOSSES = {
@@ -33,7 +35,17 @@ LAYOUTS = ("long", "wide", "gaps")
 KERNELS = {"linear": kernels.Linear(), "rbf": kernels.RBF(3.0)}
 # (observations, tasks). A kernel matrix over 20,000 distinct rows is a job for an approximate kernel.
 SIZES = {"small": (200, 10), "large": (20_000, 500)}
+# These cost T³ a step, or (T · features)³ a factorisation.
+_MOST_TASKS = {"sparse": 50, "graph": 100}
 _FEATURES, _LAMS = 10, [3.0, 1.0, 0.3]
+
+
+def table(run: Run, every: bool) -> list[dict[str, Any]]:
+    chosen = list(cases(every))[:: 10 if run.quick else 1]
+    jobs = [(*case, "linear", size) for size in SIZES for case in chosen]
+    jobs += [(*case, "rbf", "small") for case in chosen[::3]]
+    jobs += [(*case, "rbf", "large") for case in chosen[::2] if case[2] != "long"]
+    return [measure(*job) for job in run.each(jobs, "width")]
 
 
 def cases(every: bool) -> Iterator[tuple[str, ...]]:
@@ -65,9 +77,18 @@ def simulate(loss: str, layout: str, n: int, T: int) -> tuple[mtk.Data, np.ndarr
 def measure(loss: str, structure: str, layout: str, kernel: str, size: str) -> dict[str, Any]:
     """Seconds for the first `fit`, then for a warm call of each interface."""
     n, T = SIZES[size]
+    T = min(T, _MOST_TASKS.get(structure, T))
+    jax.clear_caches()
     data, X = simulate(loss, layout, n, T)
     model = functools.partial(mtk.Model, KERNELS[kernel] * STRUCTURES[structure](T), LOSSES[loss])
-    row: dict[str, Any] = {"loss": loss, "structure": structure, "layout": layout, "kernel": kernel, "size": size}
+    row: dict[str, Any] = {
+        "loss": loss,
+        "structure": structure,
+        "layout": layout,
+        "kernel": kernel,
+        "size": size,
+        "tasks": T,
+    }
 
     def clock(name: str, call: Callable[[], Any]) -> Any:
         began = time.perf_counter()
