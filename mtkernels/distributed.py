@@ -156,7 +156,7 @@ def _spread(data: Data, model: Model, mesh: Mesh) -> Data:
     sizes = [np.array(each["sizes"]) for each in summaries]
     height, n_local = best_height(np.concatenate(sizes)), len(mesh.local_devices)
     most = max(tile_counts(each, height).sum() for each in sizes)
-    tiles = Tiles.pack(data.task, data.n_tasks, height)
+    tiles = Tiles.pack(np.asarray(data.task), data.n_tasks, height)
     extra = -(-most // n_local) * n_local - len(tiles.task)
     rows = np.pad(tiles.rows, [(0, extra), (0, 0)], constant_values=len(data.y))
     owner = names.tasks.index(data.names.tasks.values)[np.pad(tiles.task, (0, extra))]

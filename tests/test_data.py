@@ -126,7 +126,7 @@ def test_tiles_hold_each_row_once_and_waste_little_on_skewed_tasks():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"X": np.where(X == X[3, 1], np.nan, X)}, "X has NaN"),
+        ({"X": np.where(X[3, 1] == X, np.nan, X)}, "X has NaN"),
         ({"X": X + np.inf}, "X has NaN or infinite"),
         ({"X": X.astype(str)}, "X must be .* real numbers"),
         ({"X": X * 1j}, "X must be .* real numbers"),

@@ -104,7 +104,7 @@ class HashedDesign(Design):
 
     def values(self, A: TaskMatrix, parts: Parts) -> Array:
         present = ((side, part[0]) for side, part in zip(self._sides(A), parts, strict=True) if part is not None)
-        return sum(scale * features.times(part) for (features, scale), part in present).reshape(self.shape)
+        return sum(jnp.reshape(scale * features.times(part), self.shape) for (features, scale), part in present)
 
     def represent(self, A: TaskMatrix, c: Array) -> Parts:
         return self._each(A, lambda features, scale: features.combine(scale * c.ravel()))
