@@ -99,7 +99,7 @@ def edges(fit: Fit | Any, *, threshold: float | None = None, term: int | None = 
     return {(relations.tasks[s], relations.tasks[t]): float(weights[s, t]) for s, t in pairs}
 
 
-def loadings(fit: Fit, *, term: int | None = None) -> np.ndarray:
+def loadings(fit: Fit | Any, *, term: int | None = None) -> np.ndarray:
     """L with LL' equal to the learned part of A: how much each task (row) takes of each shared function (column).
 
     Under `SparseBasis` it is the learned sparse factor, and otherwise the principal axes. The longest
