@@ -63,7 +63,7 @@ def test_planted_basis():
 
 def test_planted_graph():
     dataset = datasets.graph_tasks(**SHAPE)
-    strongest = list(relations.edges(fitted(dataset, Laplacian(0.3))))[:7]
+    strongest = list(relations.edges(fitted(dataset, Laplacian())))[:7]
     assert set(strongest) == planted_pairs(dataset)
 
 

@@ -28,7 +28,7 @@ LAM = 0.5
     ids=repr,
 )
 def test_feature_selection_is_the_l21_penalty(loss, layout):
-    data, W = oracles.problem(layout, loss, d=8), cp.Variable((5, 8))
+    data, W = oracles.problem(layout, loss, d=8, seed=1), cp.Variable((5, 8))
     optimum = oracles.minimise(data_term(loss, data, W) + 2 * np.sqrt(LAM * 2.0) * cp.sum(cp.norm(W, axis=0)))
     model = mtk.Model(Linear() * Learned(4 * FeatureSelection(0.5)), loss, LAM)
     fit = mtk.fit(model, data)

@@ -170,12 +170,12 @@ class SparseBasis(ParameterisedPenalty):
 class Laplacian(ParameterisedPenalty):
     """`structures.Graph` with learned edges ω ≥ 0: A⁻¹ = ridge·I + their Laplacian.
 
-    The cost is weight · tr A + edge_cost · Σω. A larger `weight` draws tasks together, and `edge_cost` keeps
-    the edge between identical tasks finite. `relations.edges` reads the graph, whose missing edges are exact.
+    The cost is weight · tr A + edge_cost · Σω. A larger `weight` gives more and stronger edges, a larger `ridge`
+    fewer, and `edge_cost` keeps the edge between identical tasks finite. `relations.edges` reads the graph.
     """
 
     weight: Array = number(_rules.positive, default=1.0)
-    ridge: Array = number(_rules.positive, default=0.1)
+    ridge: Array = number(_rules.positive, default=1.0)
     edge_cost: Array = number(_rules.positive, default=0.01)
 
     non_negative: ClassVar[bool] = True
