@@ -29,7 +29,9 @@ LAM = 0.5
 )
 def test_feature_selection_is_the_l21_penalty(loss, layout):
     data, W = oracles.problem(layout, loss, d=8, seed=1), cp.Variable((5, 8))
-    optimum = oracles.minimise(data_term(loss, data, W) + 2 * np.sqrt(LAM * 2.0) * cp.sum(cp.norm(W, axis=0)))
+    misfit = cp.Variable()  # cvxpy's solver fails on the squared loss if it stands in the objective
+    cost = misfit + 2 * np.sqrt(LAM * 2.0) * cp.sum(cp.norm(W, axis=0))
+    optimum = oracles.minimise(cost, [data_term(loss, data, W) <= misfit])
     model = mtk.Model(Linear() * Learned(4 * FeatureSelection(0.5)), loss, LAM)
     fit = mtk.fit(model, data)
     assert fit.converged and fit.objective == pytest.approx(optimum, rel=2e-6)
