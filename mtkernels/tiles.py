@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mtkernels._linalg import product
 from mtkernels._pytree import Array, Node, static
 
 _HEIGHTS = (*range(1, 17), 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
@@ -69,7 +70,7 @@ class Tiles(Node):
     def products(self, left: Array, right: Array) -> Array:
         """Each task's Σ left'·right over its tiles, from two arrays of (tiles, entries, features)."""
         if left.shape[2] * right.shape[2] < _WIDE**2:
-            return self.total(jnp.einsum("bmi,bmj->bij", left, right))
+            return self.total(product(left.mT, right))
 
         def add(totals: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, None]:
             return totals.at[tile[0]].add(tile[1].T @ tile[2]), None
@@ -97,4 +98,4 @@ class SpreadTiles(Tiles):
         return jax.ops.segment_sum(per_tile, self.task, self.n_tasks)
 
     def products(self, left: Array, right: Array) -> Array:
-        return self.total(jnp.einsum("bmi,bmj->bij", left, right))
+        return self.total(product(left.mT, right))

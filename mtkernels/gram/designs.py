@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mtkernels._linalg import Cholesky, add_diagonal, root
+from mtkernels import _lapack
+from mtkernels._linalg import add_diagonal, definite_inverse, root, times, transposed_times
 from mtkernels._pytree import Array, Node, static
 from mtkernels._sparse import SparseRows
 from mtkernels.task_matrix import Parts, TaskMatrix
@@ -52,11 +53,11 @@ class TiledDesign(Design):
         return tiles.n_tasks * width**2 <= max(tiles.rows.size * width, 2**24)
 
     def apply(self, functions: Array) -> Array:
-        tiled = jnp.einsum("bmi,bi->bm", self.features, self.tiles.spread(functions))
+        tiled = times(self.features, self.tiles.spread(functions))
         return self.tiles.restore(tiled.reshape(*self.tiles.rows.shape, *self.shape[1:]), self.shape[0])
 
     def adjoint(self, c: Array) -> Array:
-        return self.tiles.total(jnp.einsum("bm,bmi->bi", self._tiled(c), self.features))
+        return self.tiles.total(transposed_times(self.features, self._tiled(c)))
 
     def moments(self, curvature: Array) -> Array:
         weighted = self._tiled(curvature)[:, :, None] * self.features
@@ -157,7 +158,7 @@ class _Arrow(Node):
         if A.coupling is not None:
             # In this basis the functions are independent if all tasks' moments are proportional.
             sizes = jnp.einsum("tii->t" if whole else "ti->t", moments)
-            rotation = jnp.linalg.eigh(A.coupling.T @ (sizes[:, None] * A.coupling))[1]
+            rotation = _lapack.eigh(A.coupling.T @ (sizes[:, None] * A.coupling))[1]
             coupling = A.coupling @ rotation
             coupled = _shifted_inverse(jnp.tensordot(coupling.T**2, moments, 1))
         return _Arrow(own, links, coupling, rotation, coupled)
@@ -177,11 +178,8 @@ class _Arrow(Node):
 
 def _shifted_inverse(blocks: Array) -> Array:
     """(I + block)⁻¹ for each of a stack of matrices, or of diagonals."""
-    if blocks.ndim == 2:
-        return 1 / (1 + blocks)
-    half = Cholesky.of(add_diagonal(blocks, 1.0), invert=True).triangle
-    return half.mT @ half
+    return 1 / (1 + blocks) if blocks.ndim == 2 else definite_inverse(add_diagonal(blocks, 1.0))
 
 
 def _times(blocks: Array, vectors: Array) -> Array:
-    return blocks * vectors if blocks.ndim == 2 else jnp.einsum("tij,tj->ti", blocks, vectors)
+    return blocks * vectors if blocks.ndim == 2 else times(blocks, vectors)

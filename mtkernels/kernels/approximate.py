@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels import _rules
+from mtkernels import _lapack, _rules
 from mtkernels._inputs import as_count, as_floats, as_inputs
 from mtkernels._linalg import Cholesky, add_diagonal
 from mtkernels._precision import epsilon
@@ -66,7 +66,7 @@ def _inverse_root(K: Array) -> Array:
     """L⁻¹ for LL' = K, with as little added to the diagonal as keeps a singular K definite."""
     variances = jnp.where(jnp.diagonal(K) > 0, jnp.diagonal(K), 1)
     small = len(K) * epsilon(K)
-    trial = jnp.linalg.cholesky(jax.lax.stop_gradient(add_diagonal(K, small * variances)))
+    trial = _lapack.cholesky(jax.lax.stop_gradient(add_diagonal(K, small * variances)))
     jitter = jnp.where(jnp.all(jnp.isfinite(trial)), 2 * small, math.sqrt(small))
     return Cholesky.of(add_diagonal(K, jitter * variances), invert=True).triangle
 
