@@ -221,7 +221,7 @@ def _blank(model: Model, forgetting: Array, T: int, n_columns: int) -> Stream:
     for width, A in zip(_widths(model, n_columns), model.given(T), strict=True):
         variances = zeros(T) if A.diagonal is None else A.diagonal
         own.append(jnp.broadcast_to(jnp.pad(variances, (0, 1))[:, None], (T + 1, width)))
-        if A.rank:
+        if A.coupling is not None:
             unseen = zeros(A.rank) if A.common is None else zeros(A.rank).at[0].set(root(A.common))
             loadings.append(jnp.repeat(jnp.vstack([A.coupling, unseen]), width, axis=1))
             feature_of.append(np.tile(np.arange(start, start + width, dtype=np.int32), A.rank))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 
 import mtkernels as mtk
 from mtkernels import kernels, losses, penalties, solvers, structures
@@ -150,6 +151,17 @@ def test_learned_with_a_dense_kernel_and_a_trace_bound():
     check_gradient(model, classes, lengthscale=2.0, radius=2.0, square=0.02, own=0.1, lam=0.1)
 
 
+def test_sparse_inputs_by_conjugate_gradients():
+    sparse = scipy.sparse.random(N, 200_000, density=2e-5, format="csr", random_state=np.random.default_rng(3))
+    sparse = scipy.sparse.hstack([X, sparse], format="csr")
+
+    def total(mu):
+        model = mtk.Model(kernels.Linear() * structures.SharedMean(mu))
+        return jnp.sum(mtk.predict(mtk.fit(model, mtk.Data.from_long(sparse, DATA["y"], TASK)), sparse) ** 2)
+
+    assert float(jax.jit(jax.grad(total))(0.5)) == pytest.approx(float(total(0.5001) - total(0.4999)) / 2e-4, rel=1e-5)
+
+
 def test_clustered_in_forward_mode():
     def model(p):
         penalty = penalties.Clustered(2, p["mean"], p["between"], p["within"])
@@ -185,6 +197,7 @@ def test_gradients_map_over_a_grid_and_work_in_float32():
     [
         (structures.Independent(), {"loss": losses.Quantile()}, "Quantile, which is not smooth"),
         (structures.Learned(penalties.Trace() + penalties.OffDiagonalL1()), {}, "convex spectral"),
+        (structures.Learned(penalties.LogDet()), {}, "not convex"),
         (structures.Learned(penalties.Trace()), {"solver": solvers.BlockCoordinate()}, "BlockCoordinate"),
     ],
 )

@@ -12,6 +12,7 @@ X, TASK, X_TEST = rng.normal(size=(T * ROWS, D)), np.arange(T * ROWS) % T, rng.n
 X_FEW = rng.normal(size=(FEW, D))
 LOW_RANK = rng.normal(size=(T + 10, 2)) @ rng.normal(size=(2, D))
 CLUSTERED = rng.normal(size=(3, D))[np.arange(T + 10) % 3] + 0.1 * rng.normal(size=(T + 10, D))
+SPARSE = rng.normal(size=(T + 10, D)) * (np.arange(D) < 2)
 NOISE = 0.3 * rng.normal(size=len(X))
 
 
@@ -24,6 +25,7 @@ def planted(weights):
     [
         (LOW_RANK, structures.Common(1.0) + structures.Learned(penalties.Trace(10.0))),
         (CLUSTERED, structures.Learned(penalties.Clustered(3, 1.0, 0.2, 50.0))),
+        (SPARSE, structures.Learned(penalties.FeatureSelection(10.0))),
         (CLUSTERED, structures.Groups(np.arange(T) % 3, 0.2, 50.0)),
     ],
 )

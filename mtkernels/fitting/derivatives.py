@@ -21,9 +21,11 @@ from mtkernels._autodiff import NoDerivativeError, checked_solve, on_host_if, re
 from mtkernels._precision import epsilon, tiny
 from mtkernels._pytree import Array, add_scaled, choose, is_concrete
 from mtkernels._warnings import ConvergenceWarning, warn
-from mtkernels.gram.base import Theta
+from mtkernels.gram.base import Gram, Theta
+from mtkernels.gram.iterative import IterativeGram
 from mtkernels.penalties.base import EigenPenalty
 from mtkernels.penalties.features import FeatureSelection
+from mtkernels.penalties.nonconvex import is_not_convex
 from mtkernels.solvers.blocks import shrink
 from mtkernels.solvers.certificate import objective
 from mtkernels.solvers.driver import Progress, Solver, Stop
@@ -48,7 +50,8 @@ def _solve_jvp(primals: tuple, tangents: tuple) -> tuple[Progress, Progress]:
     solver, problem, start, stop = refuse_derivative(
         primals, "fit has first derivatives only; for second ones, take finite differences of the gradient"
     )
-    _check_offered(solver, problem, kernels_vary=any(map(_varies, jax.tree.leaves(tangents[1].gram.largest))))
+    _check_offered(solver, problem)
+    _check_scales(problem, tangents[1].gram)
     # A gap of g leaves errors of √g in the solution, and so in its derivatives.
     progress = solver.solve(problem, start, stop.replace(tol=jnp.minimum(stop.tol, epsilon(problem.lam) ** 0.8)))
     converged = progress.error <= stop.tol
@@ -137,7 +140,7 @@ def _inverse_without_shrinking(problem: Problem, values: Array, shifts: dict[int
 
 
 def _varies(tangent: Any) -> bool:
-    return not isinstance(tangent, SymbolicZero)
+    return not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangent))
 
 
 def _subtract(left: Array, right: Array) -> Array:
@@ -155,31 +158,39 @@ def _partial_jvp(function: Callable, primal: Any, tangent: Any) -> tuple[Any, An
     return jax.jvp(of_varying, ({i: leaves[i] for i in varying},), (varying,))
 
 
-def _check_offered(solver: Solver, problem: Problem, *, kernels_vary: bool) -> None:
+def _check_offered(solver: Solver, problem: Problem) -> None:
     if not problem.loss.smooth:
         raise NoDerivativeError(
             f"fit has no derivative under {type(problem.loss).__name__}, which is not smooth: "
             f"use Squared, Huber, Logistic or Choice, or {_SEARCH}"
         )
-    for q, penalty in problem.penalties.items():
-        subject = f"fit has no derivative under {type(penalty).__name__}"
+    for penalty in problem.penalties.values():
+        message = f"fit has no derivative under a penalty that is not convex: {_SEARCH}"
+        _refuse_if(is_not_convex(penalty) or penalty.is_convex() ^ True, message)
         if not isinstance(penalty, EigenPenalty | FeatureSelection):
-            raise NoDerivativeError(f"{subject}: use a convex spectral penalty or Clustered, or {_SEARCH}")
-        _refuse_if(penalty.is_convex() ^ True, f"{subject} where it is not convex: {_SEARCH}")
-        if kernels_vary and problem.gram.explicit:
-            _refuse_if(
-                _has_vanishing_feature(problem, q),
-                "under Learned, fit has no derivative in the kernel or X while a scale or a Constant is exactly 0: "
-                "make it small instead, such as 1e-8",
+            raise NoDerivativeError(
+                "fit has no derivative under OffDiagonalL1 or a penalty class of your own: "
+                f"use a convex spectral penalty or Clustered, or {_SEARCH}"
             )
     if problem.penalties and solver.learned_is_dense:
         raise NoDerivativeError(f"fit has no derivative through {type(solver).__name__}; leave `solver` out")
 
 
-def _has_vanishing_feature(problem: Problem, q: int) -> Array:
-    """A zero variance makes a feature of size √tiny, whose tangent of 1/√tiny would drown the others."""
-    sizes = jnp.max(jnp.abs(problem.gram.adjoint(q, jnp.abs(problem.gram.y) + 1)), axis=0)
-    return jnp.any((sizes > 0) & (sizes < tiny(sizes) ** 0.3))
+def _check_scales(problem: Problem, d_gram: Gram) -> None:
+    """A variance of 0 makes weights of size √tiny and tangents of 1/√tiny, which only direct solves resolve."""
+    gram, probe = problem.gram, jnp.abs(problem.gram.y) + 1
+    weights = []
+    if gram.explicit and _varies(d_gram.largest):
+        weights += [gram.adjoint(q, probe) for q in problem.penalties]
+    if isinstance(gram, IterativeGram) and _varies((d_gram.largest, d_gram.tasks)):
+        weights += jax.tree.leaves(gram.represent(probe))
+    if weights:
+        sizes = jnp.concatenate([jnp.max(jnp.abs(W), axis, initial=0) for W in weights for axis in (0, 1)])
+        _refuse_if(
+            jnp.any((sizes > 0) & (sizes < tiny(sizes) ** 0.3)),
+            "under Learned, or with sparse or very many features, fit has no derivative in the kernel or the "
+            "structure while a scale, a variance or a Constant is exactly 0: make it small instead, such as 1e-8",
+        )
 
 
 def _refuse_if(condition: Array, message: str) -> None:

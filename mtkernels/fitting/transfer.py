@@ -25,7 +25,7 @@ from mtkernels.data import Data
 from mtkernels.fitting.fit import fit as fit_model
 from mtkernels.fitting.predict import read_query
 from mtkernels.fitting.result import Fit, FittedTerm
-from mtkernels.kernels import Kernel, Precomputed
+from mtkernels.kernels import Hashed, Kernel, Precomputed
 from mtkernels.labels import Labels, encode, show
 from mtkernels.losses import Curvature, Loss
 from mtkernels.model import Model, MultiTaskKernel, Structure, Term
@@ -66,6 +66,8 @@ def add_task(
         raise ValueError("add_task needs one fit; pick one from a grid as `fits[i]`")
     if any(isinstance(part, Precomputed) for part in nodes(fit.model)):
         raise ValueError("add_task must evaluate the kernel between new rows, which Precomputed() cannot")
+    if any(isinstance(kernel, Hashed) for kernel in fit.model.kernels):
+        raise ValueError("under Hashed, tasks share one table of weights, so none can be added alone; fit again")
     novelty = as_number(novelty, "novelty", (0,))
     if is_concrete(novelty) and not _rules.non_negative(novelty)[0]:
         raise ValueError(f"novelty must be finite and not negative; got {novelty}")
@@ -199,7 +201,7 @@ def _basis(kernel: Kernel, term: FittedTerm, inputs: Array | None, X: Array) -> 
 def _prior(kernel: Kernel, term: FittedTerm, A: TaskMatrix, inputs: Array | None, novelty: Array) -> _Prior:
     W, learned, per_feature = term.coefficients, term.learned, 0
     if isinstance(learned, FeatureVariances):
-        learned, per_feature = None, learned.core + novelty * jnp.mean(learned.core)
+        per_feature, learned = learned.core + novelty * jnp.mean(learned.core), None
     A = A.replace(common=None)
     if A.loadings is None and learned is None:
         mean = jnp.zeros_like(W[0]) if term.shared is None else term.shared
@@ -221,7 +223,8 @@ def _prior(kernel: Kernel, term: FittedTerm, A: TaskMatrix, inputs: Array | None
 def _principal_tasks(W: Array, K: Array | None) -> tuple[Array, Array]:
     """The left singular vectors and the singular values of functions: weights, or coefficients on K."""
     if K is None:
-        return jnp.linalg.svd(W, full_matrices=False)[:2]
+        U, sizes, _ = jnp.linalg.svd(W, full_matrices=False)
+        return U, sizes
     squares, U = jnp.linalg.eigh(W @ K @ W.T)
     return U, safe_sqrt(squares)
 
