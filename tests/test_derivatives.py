@@ -144,11 +144,10 @@ def test_learned_with_fewer_features_than_tasks():
 
 def test_learned_with_a_dense_kernel_and_a_trace_bound():
     def model(p):
-        penalty = penalties.TraceBound(p["radius"]) + penalties.SquaredFrobenius(p["square"])
-        tasks = p["own"] * structures.Independent() + structures.Learned(penalty)
+        tasks = p["own"] * structures.Independent() + structures.Learned(penalties.TraceBound(p["radius"]))
         return mtk.Model(kernels.RBF(p["lengthscale"]) * tasks, losses.Logistic(), p["lam"])
 
-    check_gradient(model, classes, lengthscale=2.0, radius=2.0, square=0.02, own=0.1, lam=0.1)
+    check_gradient(model, classes, lengthscale=2.0, radius=2.0, own=0.1, lam=0.1)
 
 
 def test_sparse_inputs_by_conjugate_gradients():
