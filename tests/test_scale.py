@@ -96,7 +96,7 @@ def test_the_size_in_a_refusal_is_near_that_of_the_compiled_program(kernel, shap
     program = jax.jit(lambda data: mtk.fit(model, data).objective).lower(data).compile().memory_analysis()
     used = program.temp_size_in_bytes + program.argument_size_in_bytes
     monkeypatch.setattr(_memory, "capacity", lambda: 2 * used)
-    assert route(model, data) != "IterativeGram"
+    jax.eval_shape(lambda: build_gram(model, data, exact=True))
     monkeypatch.setattr(_memory, "capacity", lambda: used / 2)
     with pytest.raises(mtk.TooLargeError):
         jax.eval_shape(lambda: build_gram(model, data, exact=True))

@@ -33,7 +33,7 @@ _LANDMARKS = (5000, 2000, 1000, 500, 200, 100, 50, 20)
 
 class _Plan(NamedTuple):
     kind: Literal["features", "dense", "kronecker", "iterative"]
-    rank: float  # the lowest is preferred; about its flops
+    effort: float  # about its flops
     numbers: float  # held in memory at once
 
 
@@ -96,7 +96,8 @@ def _choose(model: Model, data: Data, learned_is_dense: bool, exact: bool) -> tu
         return "use fewer rows, and kernels.Nystrom or kernels.RandomFeatures in place of the kernel"
 
     if fitting := [plan for plan in plans(shapes) if size(plan) <= _memory.capacity()]:
-        return min(fitting, key=lambda plan: plan.rank).kind, shapes
+        # Other things need memory too, so taking most of it is a last resort.
+        return min(fitting, key=lambda plan: (size(plan) > _memory.capacity() / 2, plan.effort)).kind, shapes
     raise _memory.too_large(min(map(size, plans(shapes))), f"fitting {data.y.size:,} observations", mend())
 
 
