@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 
-from mtkernels import _rules
-from mtkernels._linalg import add_diagonal
+from mtkernels import _lapack, _rules
+from mtkernels._linalg import add_diagonal, definite_inverse
 from mtkernels._precision import precise, tiny
 from mtkernels._pytree import Array, Condition, brief, is_concrete, nodes, number, static
 from mtkernels._quasi_newton import descend
@@ -113,7 +112,7 @@ class ParameterisedPenalty(DirectPenalty):
 
         def smooth(parameters: Array) -> Array:
             A = self.matrix(parameters)
-            return lam * jnp.vdot(_inverse(add_diagonal(A, shift)), B) + self.smooth_cost(A)
+            return lam * jnp.vdot(definite_inverse(add_diagonal(A, shift)), B) + self.smooth_cost(A)
 
         warm = last.steps >= _WARM_UP
         start = jnp.where(warm, last.parameters, self.initial(B, lam))
@@ -121,7 +120,7 @@ class ParameterisedPenalty(DirectPenalty):
         parameters = jnp.where(warm, found.x, start)
 
         A = self.matrix(parameters)
-        inverse = _inverse(add_diagonal(A, shift))
+        inverse = definite_inverse(add_diagonal(A, shift))
         cost = self.smooth_cost(A) + self.l1 * jnp.sum(jnp.abs(parameters))
         stationarity = jnp.where(warm, jnp.linalg.norm(found.slope) * jnp.linalg.norm(found.x) / (cost + tiny(cost)), 1)
         learned = Parameterised(A, parameters=parameters, stationarity=stationarity, steps=last.steps + 1)
@@ -159,7 +158,7 @@ class SparseBasis(ParameterisedPenalty):
 
     def initial(self, B: Array, lam: Array) -> Array:
         # B's top eigenvectors, each as long as balances its own cost against its function's.
-        b, vectors = (part[..., -self.size :] for part in jnp.linalg.eigh(B))
+        b, vectors = (part[..., -self.size :] for part in _lapack.eigh(B))
         lengths = jnp.cbrt(2 * lam * jnp.maximum(b, 0) / (self.weight * jnp.sum(jnp.abs(vectors), axis=0)))
         return vectors * lengths[None]
 
@@ -192,7 +191,7 @@ class Laplacian(ParameterisedPenalty):
 
     def matrix(self, parameters: Array) -> Array:
         adjacency = (parameters + parameters.T) / 2
-        return _inverse(add_diagonal(-adjacency, self.ridge + jnp.sum(adjacency, axis=1)))
+        return definite_inverse(add_diagonal(-adjacency, self.ridge + jnp.sum(adjacency, axis=1)))
 
     def smooth_cost(self, A: Array) -> Array:
         return self.weight * jnp.trace(A)
@@ -209,7 +208,3 @@ def is_not_convex(penalty: Penalty) -> bool:
 
 def _no_bound(like: Array) -> Dual:
     return jnp.ones((), like.dtype), lambda scale: jnp.full((), jnp.inf, like.dtype)
-
-
-def _inverse(definite: Array) -> Array:
-    return cho_solve((jnp.linalg.cholesky(definite), True), jnp.eye(len(definite), dtype=definite.dtype))
