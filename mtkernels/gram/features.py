@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,13 @@ from mtkernels._linalg import times, transposed_times
 from mtkernels._pytree import Array, static
 from mtkernels.data import Data
 from mtkernels.gram.arrow import ArrowSystem, Moments
-from mtkernels.gram.base import Gram
+from mtkernels.gram.weights import WeightGram, Weights
 from mtkernels.kernels import Kernel
 from mtkernels.losses import Curvature
-from mtkernels.task_matrix import Parts
 from mtkernels.tiles import Tiles
 
-Weights = tuple[Parts, ...]
 
-
-class FeatureGram(Gram):
+class FeatureGram(WeightGram):
     """Entries are tiles of rows, or for shared inputs (no tiles) a column per task."""
 
     features: tuple[Array, ...]
@@ -28,8 +25,6 @@ class FeatureGram(Gram):
     moments: Moments  # under the weights
     # Terms that are one function for all tasks, between which no per-task moments are needed.
     pooled: tuple[bool, ...] = static()
-
-    explicit: ClassVar[bool] = True
 
     @classmethod
     def build(cls, kernels: tuple[Kernel, ...], data: Data, pooled: tuple[bool, ...]) -> Self:
@@ -58,23 +53,8 @@ class FeatureGram(Gram):
             return self.features[term] @ functions.T
         return times(_flat(self.features[term]), self.tiles.spread(functions)).reshape(self.y.shape)
 
-    def halves(self, functions: Array) -> tuple[Array, Array]:
-        return functions, functions
-
-    def coordinates(self, term: int, functions: Array) -> Array:
-        return functions
-
-    def from_coefficients(self, term: int, coefficients: Array) -> Array:
-        return coefficients
-
     def represent(self, c: Array) -> Weights:
         return self._representer_parts(c)
-
-    def parts(self, theta: Weights) -> Weights:
-        return theta
-
-    def keeping(self, theta: Weights, parts: Weights) -> Weights:
-        return parts
 
     def factor(self, scale: Array, curvature: Curvature | None = None, *, repeated: bool = False) -> ArrowSystem:
         moments = self.moments if curvature is None else self._moments(curvature)
@@ -98,10 +78,6 @@ class FeatureGram(Gram):
         pulled = tuple(A.whiten(system.scale * term) for A, term in zip(self.tasks, load, strict=True))
         total = system.solve(moved(pulled, 1))
         return moved(total, -1), self.values(total)
-
-    def rounding(self, c: Array, largest_variance: Array) -> Array:
-        # Ψ'c is summed before it is squared, so only the root of the cancellation counts.
-        return jnp.sqrt(largest_variance * jnp.sum(c**2) * self.norm(self.represent(c)))
 
     def _moments(self, curvature: Curvature) -> Moments:
         """Φ_p'HΦ_q over each task's entries, for each pair of terms p ≥ q."""

@@ -6,7 +6,7 @@ This serves sparse inputs, hashing, and structures of high rank. Memory is that 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,11 @@ from mtkernels._precision import epsilon
 from mtkernels._pytree import Array, Node, add_scaled
 from mtkernels._sparse import SparseRows
 from mtkernels.data import Data
-from mtkernels.gram.base import Gram
 from mtkernels.gram.designs import Design, HashedDesign, SparseDesign, TiledDesign
+from mtkernels.gram.weights import WeightGram, Weights
 from mtkernels.kernels import Hashed, Kernel
 from mtkernels.kernels.sparse import sparse_features
 from mtkernels.losses import Curvature
-from mtkernels.task_matrix import Parts
-
-Weights = tuple[Parts, ...]
 
 _MOST_ITERATIONS = 2000
 # From a warm start, a solve only shrinks the residual by this factor: the next one carries on.
@@ -38,10 +35,8 @@ class IterativeSystem(Node):
         return tuple(each.solve(parts) for each, parts in zip(self.preconditioners, theta, strict=True))
 
 
-class IterativeGram(Gram):
+class IterativeGram(WeightGram):
     designs: tuple[Design, ...]
-
-    explicit: ClassVar[bool] = True
 
     @classmethod
     def build(cls, kernels: tuple[Kernel, ...], data: Data) -> Self:
@@ -54,20 +49,8 @@ class IterativeGram(Gram):
     def apply(self, term: int, functions: Array) -> Array:
         return self.designs[term].apply(functions)
 
-    def halves(self, functions: Array) -> tuple[Array, Array]:
-        return functions, functions
-
-    def from_coefficients(self, term: int, coefficients: Array) -> Array:
-        return coefficients
-
     def represent(self, c: Array) -> Weights:
         return tuple(design.represent(A, c) for design, A in zip(self.designs, self.tasks, strict=True))
-
-    def parts(self, theta: Weights) -> Weights:
-        return theta
-
-    def keeping(self, theta: Weights, parts: Weights) -> Weights:
-        return parts
 
     def values(self, theta: Weights) -> Array:
         terms = zip(self.designs, self.tasks, theta, strict=True)
@@ -96,9 +79,6 @@ class IterativeGram(Gram):
         change = _conjugate_gradients(self._operator(system), system.precondition, residual, _WARM_REDUCTION)
         theta = add_scaled(guess, 1, change)
         return theta, offset + self.values(theta)
-
-    def rounding(self, c: Array, largest_variance: Array) -> Array:
-        return jnp.sqrt(largest_variance * jnp.sum(c**2) * self.norm(self.represent(c)))
 
     def _operator(self, system: IterativeSystem) -> Callable[[Weights], Weights]:
         H = system.curvature
