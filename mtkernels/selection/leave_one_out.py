@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mtkernels._lapack import eigh
 from mtkernels._linalg import add_diagonal, rebuild, safe_sqrt
 from mtkernels._precision import precise
 from mtkernels._pytree import Array, all_conditions_hold
@@ -159,7 +160,7 @@ def _posterior_root(
 
 
 def _spectrum(matrix: Array) -> tuple[Array, Array]:
-    eigenvalues, vectors = jnp.linalg.eigh(matrix)
+    eigenvalues, vectors = eigh(matrix)
     return jnp.maximum(eigenvalues, 0), vectors
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from mtkernels._precision import cast, precise
 from mtkernels.data import Data
@@ -185,5 +185,5 @@ def _gain(trial: Trial, pairs: Folds, ours: CrossValidation, baseline: CrossVali
     error = p_value = np.nan
     if len(paired) > 1:
         error = np.std(paired, ddof=1) / np.sqrt(len(paired))
-        p_value = 2 * stats.t.sf(abs(paired.mean()) / error, len(paired) - 1) if error else float(not paired.any())
+        p_value = 2 * special.stdtr(len(paired) - 1, -abs(paired.mean()) / error) if error else float(not paired.any())
     return Gain(sign * (ours.best_score - baseline.best_score), float(error), float(p_value), by_fold, by_task)
