@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mtkernels._lapack import eigvalsh
 from mtkernels._linalg import add_diagonal
 from mtkernels._precision import epsilon, precise
 from mtkernels._pytree import Array
@@ -58,7 +59,7 @@ def problem_r(
     B, inverse = C.T @ K @ C, _pseudo_inverse(A)
     fixed_A, fixed_B, projector = jax.lax.stop_gradient((A, B, A @ inverse))
     outside = indicator(jnp.trace(fixed_B - projector @ fixed_B), jnp.trace(fixed_B))
-    indefinite = indicator(-jnp.linalg.eigvalsh(fixed_A)[0], jnp.trace(fixed_A))
+    indefinite = indicator(-eigvalsh(fixed_A)[0], jnp.trace(fixed_A))
     finite = _data_term(Y, K @ C, loss, weight) + lam * jnp.sum(inverse * B) + _penalty_term(penalty, A)
     return finite + outside + indefinite
 

@@ -6,6 +6,7 @@ oracles.convex_solve(model, data)              any convex model: objective, valu
 oracles.assert_optimal(fit, data)              converged, at the optimum, and with an honest gap
 """
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -256,22 +257,18 @@ def convex_solve(model, data, *, delta=0.0):
     )
 
 
-# Aim for 1e-10, and accept 1e-7, which cvxpy then calls inaccurate.
-_TOLERANCES = {
-    f"{prefix}tol_{name}": tolerance
-    for prefix, tolerance in (("", 1e-10), ("reduced_", 1e-7))
-    for name in ("gap_abs", "gap_rel", "feas")
-}
-
-
 def minimise(cost, constraints=()):
     """The least value of a cvxpy expression, which leaves its variables at the minimiser."""
-    program = cp.Problem(cp.Minimize(cost), list(constraints))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the status is checked below
-        program.solve(cp.CLARABEL, canon_backend=cp.SCIPY_CANON_BACKEND, **_TOLERANCES)
-    assert program.status in (cp.OPTIMAL, cp.OPTIMAL_INACCURATE), f"the oracle failed: {program.status}"
-    return program.solution.opt_val
+    # Clarabel can break down short of a tight aim. It accepts 1e-7, which cvxpy then calls inaccurate.
+    for aim in (1e-10, 1e-9, 1e-8):
+        program = cp.Problem(cp.Minimize(cost), list(constraints))
+        names = ("tol_gap_abs", "tol_gap_rel", "tol_feas")
+        tolerances = dict.fromkeys(names, aim) | {f"reduced_{name}": 1e-7 for name in names}
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(cp.SolverError):
+            program.solve(cp.CLARABEL, canon_backend=cp.SCIPY_CANON_BACKEND, **tolerances)
+        if program.status in (cp.OPTIMAL, cp.OPTIMAL_INACCURATE):
+            return program.solution.opt_val
+    raise AssertionError(f"the oracle failed: {program.status}")
 
 
 # How far `convex_solve` may be from the optimum, relatively.

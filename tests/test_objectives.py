@@ -121,3 +121,13 @@ def test_wrong_shapes_are_named():
         objectives.problem_p(K, Y[:, :1], C, A)
     with pytest.raises(ValueError, match="weight must"):
         objectives.problem_p(K, Y, C, A, weight=np.ones(T))
+
+
+def test_the_hessian_of_s_is_positive_semi_definite(x64):
+    C, A = point(0)
+
+    def at(z):
+        change = z[N * T :].reshape(T, T)
+        return PROBLEMS["s"](C + z[: N * T].reshape(N, T), A + np.eye(T) + change + change.T)
+
+    assert np.linalg.eigvalsh(jax.jit(jax.hessian(at))(np.zeros((N + T) * T)))[0] > -1e-10

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from mtkernels import _rules
 from mtkernels._inputs import as_floats
+from mtkernels._lapack import eigvalsh
 from mtkernels._linalg import eigen_map, without_noise
 from mtkernels._precision import cast, epsilon, precise
 from mtkernels._pytree import Array, Node, brief, number
@@ -161,6 +162,7 @@ class EigenPenalty(Penalty):
         raise NotImplementedError
 
     def value(self, A: Array) -> Array:
+        # JAX's own, which has second derivatives.
         free = self.eigen_value(jnp.linalg.eigvalsh(self._free_part(A)))
         if self.mean_variance is None:
             return free
@@ -173,7 +175,7 @@ class EigenPenalty(Penalty):
         return _reflect(jnp.pad(A, (1, 0)).at[0, 0].set(self.mean_variance))
 
     def dual(self, M: Array, memory: Any) -> Dual:
-        return self.dual_with_mean(jnp.linalg.eigvalsh(self._free_part(M)), jnp.sum(M) / len(M))
+        return self.dual_with_mean(eigvalsh(self._free_part(M)), jnp.sum(M) / len(M))
 
     def dual_with_mean(self, m: Array, along_mean: Array) -> Dual:
         limit, conjugate = self.eigen_dual(m)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from mtkernels import _rules
-from mtkernels._linalg import add_diagonal, eigen_map
+from mtkernels._lapack import eigvalsh
+from mtkernels._linalg import add_diagonal, definite_inverse, eigen_map
 from mtkernels._precision import epsilon, tiny
 from mtkernels._pytree import Array, Node, number
 from mtkernels.penalties.base import Dual, Penalty
@@ -91,8 +92,8 @@ class SparseSum(Penalty):
             signs = signs + _off_diagonal(2 * moved - A) / (2 * step * jnp.where(weight > 0, weight, 1))
             return moved, inverse, smallest, jnp.clip(signs, -1, 1)
 
-        smallest = jnp.maximum(jnp.linalg.eigvalsh(jax.lax.stop_gradient(start))[0], 0)
-        state = start, jnp.linalg.inv(add_diagonal(start, shift)), smallest, memory.signs
+        smallest = jnp.maximum(eigvalsh(jax.lax.stop_gradient(start))[0], 0)
+        state = start, definite_inverse(add_diagonal(start, shift)), smallest, memory.signs
         A, _, _, signs = jax.lax.fori_loop(0, _INNER_STEPS, descend, state)
         return A, _Memory(A, signs)
 
