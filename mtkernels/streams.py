@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtkernels._inputs import as_count, as_floats, as_weights, namespace
-from mtkernels._linalg import add_diagonal, root, without_noise
+from mtkernels._linalg import Cholesky, add_diagonal, definite_inverse, root, without_noise
 from mtkernels._memory import refuse_if_too_large
 from mtkernels._precision import cast, epsilon, precise
 from mtkernels._pytree import Array, Node, all_conditions_hold, as_number, is_concrete, static
@@ -242,7 +242,8 @@ def _features(stream: Stream, X: Array) -> Array:
 
 def _eliminated(moments: Array, own: Array) -> Array:
     """(I + HD)⁻¹[H, b]: what a task's rows say of the shared part once its own part has had its say."""
-    return jnp.linalg.solve(add_diagonal(moments[:-1, :-1] * own, 1.0), moments[:-1])
+    scale = root(own)[:, None]
+    return definite_inverse(add_diagonal(scale * moments[:-1, :-1] * scale.T, 1.0)) @ (scale * moments[:-1]) / scale
 
 
 def _share(stream: Stream, eliminated: Array, loadings: Array) -> tuple[Array, Array]:
@@ -256,7 +257,7 @@ def _share(stream: Stream, eliminated: Array, loadings: Array) -> tuple[Array, A
 
 
 def _shared_weights(stream: Stream) -> Array:
-    return jnp.linalg.solve(add_diagonal(stream.schur, 1.0), stream.pull)
+    return Cholesky.of(add_diagonal(stream.schur, 1.0), invert=False).solve(stream.pull)
 
 
 def _weights(stream: Stream, shared: Array, t: Array) -> tuple[Array, Array]:
@@ -276,8 +277,10 @@ def _update(stream: Stream, X: Array, y: Array, index: Array, weight: Array) -> 
     def add(state: tuple, observation: tuple) -> tuple[tuple, None]:
         (moments, schur, pull), (row, t, w) = state, observation
         before = moments[t]
-        moments = moments.at[t].set(jnp.where(w > 0, stream.forgetting, 1) * before + w * jnp.outer(row, row))
-        change = _eliminated(moments[t], stream.own[t]) - _eliminated(before, stream.own[t])
+        after = jnp.where(w > 0, stream.forgetting, 1) * before + w * jnp.outer(row, row)
+        change = _eliminated(after, stream.own[t]) - _eliminated(before, stream.own[t])
+        # Depending on `change` puts the write after every read; otherwise XLA copies all tasks' moments.
+        moments = moments.at[t].set(after + 0 * jnp.sum(change))
         more_schur, more_pull = _share(stream, change[None], stream.loadings[t][None])
         return (moments, schur + more_schur, pull + more_pull), None
 

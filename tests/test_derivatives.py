@@ -40,8 +40,10 @@ def choices(p):
     return mtk.Data.from_choices(p["X"].reshape(10, 3, D), np.arange(10) % 3, TASK[:10], p["weight"][:10])
 
 
-def outputs(model, data, p, **options):
+def outputs(model, data, p, restarts=0, **options):
     fit = mtk.fit(model(p), data(p), **options)
+    for _ in range(restarts):  # a gap at rounding still leaves its square root in the solution
+        fit = mtk.fit(model(p), data(p), init=fit, **options)
     return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves((mtk.predict(fit, X_NEW), fit.objective, fit.A))])
 
 
@@ -57,7 +59,7 @@ def direction(name, value, rng):
 def finite_difference(model, data, p, name, step, h=1e-5):
     """One-sided and of second order, since some numbers sit on the edge of what is allowed."""
     with pytest.warns(mtk.ConvergenceWarning):
-        f = [outputs(model, data, {**p, name: p[name] + k * h * step}, tol=0) for k in range(3)]
+        f = [outputs(model, data, {**p, name: p[name] + k * h * step}, restarts=3, tol=0) for k in range(3)]
     return (4 * f[1] - 3 * f[0] - f[2]) / (2 * h)
 
 
