@@ -131,9 +131,10 @@ def test_shared_inputs_with_gaps_by_conjugate_gradients():
     gradient = jax.jit(jax.grad(predictions))(p)
     assert (gradient["y"][np.isnan(y)] == 0).all()
     for name, value in p.items():
-        step = 1e-5 * direction(name, value, rng)
-        up, down = (predictions({**p, name: value + sign * step}) for sign in (1, -1))
-        assert np.vdot(gradient[name], step) == pytest.approx(float(up - down) / 2, rel=1e-5), name
+        step = 1e-3 * direction(name, value, rng)
+        f = {k: float(predictions({**p, name: value + k * step})) for k in (-2, -1, 1, 2)}
+        expected = (8 * (f[1] - f[-1]) - (f[2] - f[-2])) / 12
+        assert np.vdot(gradient[name], step) == pytest.approx(expected, rel=1e-5), name
 
 
 def test_learned_with_fewer_features_than_tasks():
