@@ -86,5 +86,20 @@ def eigvalsh(matrix: Array) -> Array:
 
 @eigvalsh.defjvp
 def _eigvalsh_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    eigenvalues, vectors = eigh(primals[0])
+    eigenvalues, vectors = _smooth_eigh(primals[0])
     return eigenvalues, jnp.sum(vectors * (tangents[0] @ vectors), axis=-2)
+
+
+@jax.custom_jvp
+def _smooth_eigh(matrix: Array) -> tuple[Array, Array]:
+    """For second derivatives of eigenvalues, which are NaN where two of them tie."""
+    return eigh(matrix)
+
+
+@_smooth_eigh.defjvp
+def _smooth_eigh_jvp(primals: tuple, tangents: tuple) -> tuple:
+    eigenvalues, vectors = _smooth_eigh(primals[0])
+    change = vectors.mT @ (tangents[0] + tangents[0].mT) @ vectors / 2
+    apart = eigenvalues[..., None, :] - eigenvalues[..., None]
+    turn = change / jnp.where(jnp.eye(apart.shape[-1], dtype=bool), jnp.inf, apart)
+    return (eigenvalues, vectors), (jnp.diagonal(change, axis1=-2, axis2=-1), vectors @ turn)

@@ -26,24 +26,28 @@ _BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#555555"
 _BEST = {"marker": "*", "markersize": 15, "markeredgecolor": "black", "linestyle": "none", "zorder": 3}
 
 
-def task_matrix(fit: Fit | Any, *, term: int | None = None, normalize: bool = True, ax: Axes = None) -> Axes:
+def task_matrix(
+    fit: Fit | Any, *, term: int | None = None, normalize: bool = True, reorder: bool = True, ax: Axes = None
+) -> Axes:
     """The task matrix of a fit (or a plain matrix), with the tasks ordered by cluster.
 
     Args:
         term: which term's matrix, in a model of several; by default the learned one.
         normalize: show correlations; with False, A itself.
+        reorder: with False, keep the tasks in their own order, as for comparing two matrices.
     """
-    order, clusters = relations.order(fit, term=term), relations.clusters(fit, term=term)
+    clusters = relations.clusters(fit, term=term)
+    order = relations.order(fit, term=term) if reorder else np.arange(len(clusters))
     shown = (relations.correlations if normalize else relations.matrix)(fit, term=term)[np.ix_(order, order)]
     ax, limit = _axes(ax, (5.8, 4.8)), np.abs(shown).max() or 1
     image = ax.imshow(shown, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label="correlation between tasks" if normalize else "A")
-    for edge in np.flatnonzero(np.diff(np.array(list(clusters.values()))[order])) + 0.5:
+    for edge in np.flatnonzero(np.diff(np.array(list(clusters.values()))[order])) + 0.5 if reorder else ():
         ax.axhline(edge, color="black", linewidth=0.6)
         ax.axvline(edge, color="black", linewidth=0.6)
     names = np.array([str(task) for task in clusters])[order]
     _name_ticks(ax.yaxis, names)
-    _name_tasks(ax.xaxis, names, "ordered by cluster")
+    _name_tasks(ax.xaxis, names, "ordered by cluster" if reorder else "in order")
     return ax
 
 

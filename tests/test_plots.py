@@ -90,3 +90,9 @@ def test_convergence_needs_and_shows_the_history():
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), fit.history.gap)
     with pytest.raises(ValueError, match="history=True"):
         plots.convergence(fit.replace(history=None))
+
+
+def test_task_matrix_can_keep_the_tasks_in_their_own_order():
+    group = np.array([0, 1, 0, 1])
+    A = 2.0 * (group[:, None] == group) + np.eye(4)
+    np.testing.assert_allclose(plots.task_matrix(A, normalize=False, reorder=False).images[0].get_array(), A)

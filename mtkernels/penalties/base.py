@@ -162,8 +162,7 @@ class EigenPenalty(Penalty):
         raise NotImplementedError
 
     def value(self, A: Array) -> Array:
-        # JAX's own, which has second derivatives.
-        free = self.eigen_value(jnp.linalg.eigvalsh(self._free_part(A)))
+        free = self.eigen_value(eigvalsh(self._free_part(A)))
         if self.mean_variance is None:
             return free
         return free + indicator(jnp.max(jnp.abs(jnp.sum(A, axis=1) - self.mean_variance)), jnp.trace(A))
