@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import gmres
 
+from mtkernels._lapack import eigvalsh
 from mtkernels._precision import epsilon
-from mtkernels._pytree import Array, Tree
+from mtkernels._pytree import Array, Tree, is_concrete
 from mtkernels._warnings import ConvergenceWarning, warn
 
 _KRYLOV_VECTORS = 50
@@ -32,6 +33,29 @@ def refuse_derivative(tree: Tree, message: str) -> Tree:
 @refuse_derivative.defjvp
 def _refuse(message: str, primals: tuple, tangents: tuple) -> tuple:
     raise NoDerivativeError(message)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def refuse_derivative_if_singular(covariance: Array, message: str) -> Array:
+    """The identity, which raises if it is differentiated at a singular matrix."""
+    return covariance
+
+
+@refuse_derivative_if_singular.defjvp
+def _refuse_if_singular(message: str, primals: tuple, tangents: tuple) -> tuple:
+    eigenvalues = eigvalsh(primals[0])
+    refuse_if(jnp.any(eigenvalues[..., 0] <= 100 * epsilon(eigenvalues) * eigenvalues[..., -1]), message)
+    return primals[0], tangents[0]
+
+
+def refuse_if(condition: Array, message: str) -> None:
+    def refuse() -> None:
+        raise NoDerivativeError(message)
+
+    if not is_concrete(condition):
+        on_host_if(condition, refuse)
+    elif condition:
+        refuse()
 
 
 def on_host_if(condition: Array, action: Callable[[], None]) -> None:

@@ -119,3 +119,23 @@ def test_bad_arguments_are_refused(changes, cause):
     fit = mtk.fit(mtk.Model(kernels.Linear() * structures.SharedMean(1.0)), planted(LOW_RANK))
     with pytest.raises(ValueError, match=cause):
         mtk.add_task(fit, **{"X": X_FEW, "y": np.ones(FEW), "label": 99, **changes})
+
+
+@pytest.mark.parametrize("loss", [losses.Squared(), losses.Logistic()], ids=repr)
+def test_a_task_unlike_the_others_is_let_go(loss):
+    def targets(values):
+        return np.sign(values) if loss.targets == "classes" else values
+
+    data = mtk.Data.from_long(X, targets(np.sum(X * LOW_RANK[TASK], axis=1) + NOISE), TASK)
+    fit = mtk.fit(mtk.Model(kernels.Linear() * structures.Learned(penalties.Trace(10.0)), loss, 3.0), data)
+    rng, errors = np.random.default_rng(3), []
+    for w in rng.normal(size=(5, D)):
+        x = rng.normal(size=(64, D))
+        y = targets(x @ w + 0.3 * rng.normal(size=64))
+        alone = mtk.fit(
+            mtk.Model(kernels.Linear() * structures.Independent(), loss, 0.1), mtk.Data.from_long(x, y, [99] * 64)
+        )
+        fits = mtk.add_task(fit, x, y, 99), mtk.add_task(fit, x, y, 99, novelty=0.1), alone
+        errors.append([np.mean((targets(mtk.predict(each, X, 99)) - targets(X @ w)) ** 2) for each in fits])
+    chosen, held_close, alone = np.mean(errors, axis=0)
+    assert chosen < 1.2 * alone < held_close

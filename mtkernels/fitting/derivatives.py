@@ -17,12 +17,22 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from mtkernels._autodiff import NoDerivativeError, checked_solve, on_host_if, refuse_derivative, transposable
+from mtkernels._autodiff import (
+    NoDerivativeError,
+    checked_solve,
+    on_host_if,
+    refuse_derivative,
+    refuse_derivative_if_singular,
+    refuse_if,
+    transposable,
+)
 from mtkernels._precision import epsilon, tiny
-from mtkernels._pytree import Array, add_scaled, choose, is_concrete
+from mtkernels._pytree import Array, add_scaled, choose, nodes
 from mtkernels._warnings import ConvergenceWarning, warn
 from mtkernels.gram.base import Gram, Theta
 from mtkernels.gram.iterative import IterativeGram
+from mtkernels.kernels import Linear
+from mtkernels.model import Model
 from mtkernels.penalties.base import EigenPenalty
 from mtkernels.penalties.features import FeatureSelection
 from mtkernels.penalties.nonconvex import is_not_convex
@@ -166,7 +176,7 @@ def _check_offered(solver: Solver, problem: Problem) -> None:
         )
     for penalty in problem.penalties.values():
         message = f"fit has no derivative under a penalty that is not convex: {_SEARCH}"
-        _refuse_if(is_not_convex(penalty) or penalty.is_convex() ^ True, message)
+        refuse_if(is_not_convex(penalty) or penalty.is_convex() ^ True, message)
         if not isinstance(penalty, EigenPenalty | FeatureSelection):
             raise NoDerivativeError(
                 "fit has no derivative under OffDiagonalL1 or a penalty class of your own: "
@@ -186,21 +196,20 @@ def _check_scales(problem: Problem, d_gram: Gram) -> None:
         weights += jax.tree.leaves(gram.represent(probe))
     if weights:
         sizes = jnp.concatenate([jnp.max(jnp.abs(W), axis, initial=0) for W in weights for axis in (0, 1)])
-        _refuse_if(
+        refuse_if(
             jnp.any((sizes > 0) & (sizes < tiny(sizes) ** 0.3)),
             "under Learned, or with sparse or very many features, fit has no derivative in the kernel or the "
             "structure while a scale, a variance or a Constant is exactly 0: make it small instead, such as 1e-8",
         )
 
 
-def _refuse_if(condition: Array, message: str) -> None:
-    def refuse() -> None:
-        raise NoDerivativeError(message)
-
-    if not is_concrete(condition):
-        on_host_if(condition, refuse)
-    elif condition:
-        refuse()
+def check_matrix_derivative(model: Model) -> None:
+    """Raise if a learned A is differentiated where it gains rank, which the A-step takes for rounding."""
+    learned = tuple(term.kernel for term in model.terms if term.structure.learned is not None)
+    for part in nodes(learned):
+        if isinstance(part, Linear) and part.scale.ndim == 2:
+            message = "a learned A has no derivative in a singular Linear(scale=matrix); add 1e-8·I to the matrix"
+            refuse_derivative_if_singular(part.scale, message)
 
 
 def _warn_unconverged() -> None:

@@ -23,17 +23,21 @@ from mtkernels._precision import cast, epsilon, precise
 from mtkernels._pytree import Array, Node, as_number, is_concrete, nodes
 from mtkernels.data import Data
 from mtkernels.fitting.fit import fit as fit_model
+from mtkernels.fitting.gaussian import condition
 from mtkernels.fitting.predict import read_query
 from mtkernels.fitting.result import Fit, FittedTerm
 from mtkernels.kernels import Hashed, Kernel, Precomputed
 from mtkernels.labels import Labels, encode, show
-from mtkernels.losses import Curvature, Loss
+from mtkernels.losses import Choice, Curvature, Logistic, Loss, Squared
 from mtkernels.model import Model, MultiTaskKernel, Structure, Term
 from mtkernels.penalties.features import FeatureVariances
+from mtkernels.selection.evidence import evidence_of
 from mtkernels.task_matrix import LearnedMatrix, TaskMatrix
 
 # In A's new row, directions of the functions this much weaker than the strongest count for little.
 _WEAK = 0.03
+# The novelties tried. Each must beat the one before by a unit of log evidence, so a few rows leave it low.
+_NOVELTIES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0)
 
 
 @precise
@@ -44,7 +48,7 @@ def add_task(
     label: Any,
     *,
     weight: Any = None,
-    novelty: Any = 0.1,
+    novelty: Any = None,
     tol: Any = None,
     max_steps: Any = None,
 ) -> Fit:
@@ -56,7 +60,8 @@ def add_task(
         X, y, weight: the new task's rows, as for `Data.from_long`, or `Data.from_choices` under `Choice`.
         label: its name, which comes last in `tasks` and in `A`.
         novelty: its freedom to leave the directions that the other tasks use, as a share of their
-            variance. It has no effect where A treats all tasks alike, as `SharedMean` does.
+            variance; by default chosen from its rows. It has no effect where A treats all tasks alike,
+            as `SharedMean` does.
         tol, max_steps: as for `fit`.
 
     `objective` is the sum of the earlier one and the new task's, and `gap` the larger of the two.
@@ -68,13 +73,15 @@ def add_task(
         raise ValueError("add_task must evaluate the kernel between new rows, which Precomputed() cannot")
     if any(isinstance(kernel, Hashed) for kernel in fit.model.kernels):
         raise ValueError("under Hashed, tasks share one table of weights, so none can be added alone; fit again")
-    novelty = as_number(novelty, "novelty", (0,))
-    if is_concrete(novelty) and not _rules.non_negative(novelty)[0]:
-        raise ValueError(f"novelty must be finite and not negative; got {novelty}")
+    if novelty is not None:
+        novelty = as_number(novelty, "novelty", (0,))
+        if is_concrete(novelty) and not _rules.non_negative(novelty)[0]:
+            raise ValueError(f"novelty must be finite and not negative; got {novelty}")
     names, dtype = fit.names.replace(tasks=_with_label(fit.names.tasks, label)), fit.objective.dtype
     data = _new_rows(fit, X, y, weight)
     old = refuse_derivative(fit.unnamed(), "add_task has no derivative in the earlier fit; apply `stop_gradient` to it")
 
+    novelty = _likeliest_novelty(old, jax.lax.stop_gradient(data.unnamed())) if novelty is None else novelty
     priors, mean, K = _priors(old, data.inputs, cast(novelty, dtype))
     model = Model(Precomputed() * structures.Independent(), _Offset(fit.model.loss, mean.reshape(data.y.shape)))
     data = data.replace(X=K.reshape(*data.y.shape, -1))
@@ -192,6 +199,23 @@ def _priors(fit: Fit, X: Array, novelty: Array) -> tuple[tuple[_Prior, ...], Arr
         mean += basis @ prior.mean
         priors.append(prior)
     return tuple(priors), mean, K
+
+
+@jax.jit
+def _likeliest_novelty(fit: Fit, data: Data) -> Array:
+    """By the evidence of the new rows, under the squared, logistic or choice loss, whichever suits the targets."""
+    novelties, targets = jnp.array(_NOVELTIES, data.y.dtype), fit.model.loss.targets
+
+    def evidence(novelty: Array) -> Array:
+        _, mean, K = _priors(fit, data.inputs, novelty)
+        mean, rows = mean.reshape(data.y.shape), data.replace(X=K.reshape(*data.y.shape, -1))
+        loss: Loss = _Offset(Choice() if targets == "choices" else Logistic(), mean)
+        if targets == "values":
+            loss, rows = Squared(), rows.replace(y=data.y - mean)
+        model = Model(Precomputed() * structures.Independent(), loss, fit.model.lam)
+        return evidence_of(condition(model, rows, None), model, rows, None)
+
+    return novelties[jnp.nanargmax(jax.lax.map(evidence, novelties) - jnp.arange(len(novelties)))]
 
 
 def _basis(kernel: Kernel, term: FittedTerm, inputs: Array | None, X: Array) -> Array:

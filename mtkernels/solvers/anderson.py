@@ -38,7 +38,7 @@ class Anderson(Node):
             (image, residual),
         )
         pairs = zip(jax.tree.leaves(residuals), jax.tree.leaves(covector(residual)), strict=True)
-        row = sum(ring @ leaf.ravel() for ring, leaf in pairs)
+        row: Array = sum(ring @ leaf.ravel() for ring, leaf in pairs)
         slots = jnp.arange(_MEMORY)
         is_now = slots == now
         products = jnp.where(is_now, row[:, None], jnp.where(is_now[:, None], row, self.products))
