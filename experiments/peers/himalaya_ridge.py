@@ -13,6 +13,7 @@ from experiments.peers._arrays import Scaler
 class RidgeResult(NamedTuple):
     prediction: np.ndarray  # (n_new, T)
     lams: np.ndarray  # (T,), the λ that each task chose
+    scores: np.ndarray  # (T,), each task's cross-validated score there; higher is better
 
 
 def fit_predict(
@@ -37,4 +38,4 @@ def fit_predict(
         kernel_params={"gamma": 0.5 / lengthscale**2},
         cv=KFold(folds, shuffle=True, random_state=seed),
     ).fit(inputs.apply(X), outputs.apply(Y))
-    return RidgeResult(outputs.undo(model.predict(inputs.apply(X_new))), model.best_alphas_)
+    return RidgeResult(outputs.undo(model.predict(inputs.apply(X_new))), model.best_alphas_, model.cv_scores_)

@@ -61,3 +61,8 @@ def fit(
 def predict(fit: TreeFit, X: np.ndarray, task: np.ndarray) -> np.ndarray:
     """Predicted values, or log-odds for classification."""
     return np.asarray(fit.booster.predict(np.column_stack([task, X]), raw_score=True))
+
+
+def leaves(fit: TreeFit, X: np.ndarray, task: np.ndarray) -> np.ndarray:
+    """(n, trees): the leaf that each row reaches in each tree."""
+    return np.asarray(fit.booster.predict(np.column_stack([task, X]), pred_leaf=True))
