@@ -23,8 +23,11 @@ def _tuned_outputs(train: Dataset, X_new: np.ndarray, lengthscale: float, rank: 
     shift, scale = train.X.mean(axis=0), train.X.std(axis=0)
     level, spread = np.nanmean(train.y, axis=0), np.nanstd(train.y, axis=0)
     data, T = mtk.Data.from_wide((train.X - shift) / scale, (train.y - level) / spread), train.y.shape[1]
-    start = {"lengthscale": np.full(len(scale), lengthscale), "v": np.ones(T), "noise": np.full(T, 0.1)}
-    tuned = mtk.tune(_coregionalised, data, L=mtk.free(np.eye(T, rank) + 0.5), tol=_TOL, **start)
+    # One length scale first: freed from the start, they can settle on a lower peak of the evidence.
+    start = {"L": mtk.free(np.eye(T, rank) + 0.5), "v": np.ones(T), "noise": np.full(T, 0.1)}
+    best = mtk.tune(_coregionalised, data, lengthscale=lengthscale, tol=1.0, **start).best
+    start = best | {"L": mtk.free(best["L"]), "lengthscale": np.full(len(scale), best["lengthscale"])}
+    tuned = mtk.tune(_coregionalised, data, tol=_TOL, **start)
     return level + spread * mtk.predict(tuned.fit, (X_new - shift) / scale)
 
 
