@@ -1,5 +1,7 @@
 """Learned structures under the squared loss, at cvxpy's optimum; their algebra; and degenerate values."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
@@ -98,13 +100,33 @@ def test_values():
         ("without bound", lambda: fit(Learned(0 * Trace(1) + Frobenius(0)))),
         ("without bound", lambda: fit(Learned(OffDiagonalL1(1)))),
         ("without bound", lambda: fit(Learned(OffDiagonalL1(1) + Trace(0)))),
-        ("use `sweep`", lambda: np.array([1.0, 2.0]) * Trace()),
+        ("without bound", lambda: fit(Learned(penalties.Spectral(lambda a: -a) + Trace(0.5)))),
+        ("without bound", lambda: fit(Learned(penalties.Spectral(lambda a: -jnp.log(a))))),
+        ("use TraceBound", lambda: fit(Learned(penalties.Spectral(lambda a: jnp.where(a <= 1, a, jnp.inf))))),
+        ("use TraceBound", lambda: fit(Learned(2 * penalties.Spectral(lambda a: -jnp.log(1 - a))))),
         ("square matrix", lambda: Trace()(np.ones(3))),
     ],
 )
 def test_bad_values_are_named(message, build):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("f", "convex"),
+    [
+        (lambda a, w: w * (jnp.sqrt(1 + a**2) - 1), True),
+        (lambda a, w: w * jnp.exp(a) - 1 - a, True),
+        (lambda a, w: w * a - jnp.log(a), True),
+        (lambda a, w: w * jnp.abs(a - 1), True),
+        (lambda a, w: a + w * (a > 0.5), False),
+        (lambda a, w: a - w * (a > 0.5), False),
+        (lambda a, w: -w * a, False),
+    ],
+)
+def test_a_gap_needs_a_function_that_is_convex_and_does_not_fall_forever(f, convex, dtype, x64):
+    assert jax.jit(lambda w: penalties.Spectral(f, w).is_convex())(dtype(3)) == convex
 
 
 def test_a_sum_that_no_solver_supports_is_refused_by_name():

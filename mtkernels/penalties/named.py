@@ -1,7 +1,7 @@
 """The spectral penalties that have names. In the formulas, a runs over A's eigenvalues."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
@@ -98,6 +98,7 @@ class Spectral(SpectralPenalty):
 
     f: Callable[..., Array] = static()
     params: tuple[Array, ...]
+    vetted: ClassVar[bool] = False
 
     def __init__(self, f: Callable[..., Array], *params: Any) -> None:
         if not callable(f):

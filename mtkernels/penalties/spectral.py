@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from mtkernels import _rules
 from mtkernels._linalg import safe_sqrt
-from mtkernels._precision import epsilon, tiny
-from mtkernels._pytree import Array, brief, is_concrete, number
+from mtkernels._precision import cast, epsilon, precise, tiny
+from mtkernels._pytree import Array, brief, is_concrete, nodes, number
 from mtkernels._roots import increasing_root, reach
 from mtkernels.penalties.base import Dual, EigenPenalty, Penalty, indicator
 
@@ -24,6 +25,9 @@ _MARGIN = 1e4
 
 class SpectralPenalty(EigenPenalty):
     """Base class. Subclasses define `each`, the cost f(a) of one eigenvalue, elementwise."""
+
+    # False if `each` runs the user's function, which `check` then tries out.
+    vetted: ClassVar[bool] = True
 
     def each(self, a: Array) -> Array:
         return jnp.zeros_like(a)
@@ -47,15 +51,38 @@ class SpectralPenalty(EigenPenalty):
         return False
 
     def check(self, n_tasks: int) -> None:
-        if is_concrete(self) and self.vanishes:
+        if not is_concrete(self):
+            return
+        if self.vanishes:
             raise ValueError(f"{self!r} leaves A free to grow without bound; give it a positive weight")
+        if all(part.vetted for part in nodes(self) if isinstance(part, SpectralPenalty)):
+            return
+        undefined, falls = _faults(self)
+        if undefined:
+            raise ValueError(f"{self!r} must be finite at every positive eigenvalue; for a limit, use TraceBound")
+        if falls:
+            raise ValueError(f"{self!r} keeps falling, so A would grow without bound; add Trace or TraceBound")
 
     def is_convex(self) -> Array:
-        """Checked numerically: f′ must never fall, at 16 points a decade from 1e-8 to 1e8."""
+        """Checked numerically: f′ must never fall, and f must not jump. Nor may F fall forever, and have no minimum."""
         if self.constant_slope is not None:
             return True
-        slopes = self._slope(jnp.logspace(-8, 8, 257, dtype=jnp.result_type(*jax.tree.leaves(self), 1.0)))
-        return ~jnp.any(jnp.diff(slopes) < -64 * epsilon(slopes) * jnp.abs(slopes[1:]))
+        a, values, slopes = self._sampled()
+        bends = jnp.diff(slopes) < -64 * epsilon(a) * jnp.abs(slopes[1:])
+        # A chord's slope lies between those at its ends. The slack allows for cancellation within f.
+        rises, runs = jnp.diff(values), jnp.diff(a)
+        slack = epsilon(a) ** 0.5 * (1 + jnp.abs(values[1:]) + jnp.abs(values[len(a) // 2]) + jnp.abs(a * slopes)[1:])
+        jumps = (rises > slopes[1:] * runs + slack) | (rises < slopes[:-1] * runs - slack)
+        return ~jnp.any(bends | jumps) & ~self._falls_forever(a.dtype)
+
+    def _sampled(self) -> tuple[Array, Array, Array]:
+        """a, f(a) and f′(a), at 16 points a decade from 1e-8 to 1e8."""
+        a = jnp.logspace(-8, 8, 257, dtype=jnp.result_type(*jax.tree.leaves(self), 1.0))
+        return a, self.each(a), self._slope(a)
+
+    def _falls_forever(self, dtype: jnp.dtype) -> Array:
+        steepest = self._slope(jnp.asarray(reach(jnp.zeros((), dtype)), dtype))
+        return (steepest + (0 if self.norm_weight is None else self.norm_weight) < 0) & (self.trace_limit is None)
 
     def plus(self, other: Penalty) -> Penalty | None:
         if not isinstance(other, SpectralPenalty):
@@ -173,6 +200,18 @@ class SpectralPenalty(EigenPenalty):
             jnp.ones((), dtype),
             margin=_MARGIN,
         )
+
+
+@precise
+def _faults(penalty: SpectralPenalty) -> tuple[Array, Array]:
+    """Whether f is somewhere not finite, other than by overflow, and whether F falls forever."""
+    return _compiled_faults(cast(penalty, float))
+
+
+@jax.jit
+def _compiled_faults(penalty: SpectralPenalty) -> tuple[Array, Array]:
+    a, values, slopes = penalty._sampled()
+    return jnp.any(~jnp.isfinite(values) & ~(jnp.abs(slopes) > reach(a))), penalty._falls_forever(a.dtype)
 
 
 def _norm(x: Array) -> Array:
