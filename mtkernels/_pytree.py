@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 # A JAX array, a NumPy array or a number: parts hold whichever they were given.
 Array: TypeAlias = Any
@@ -103,7 +105,7 @@ def _register(cls: type) -> None:
 def as_number(value: Any, name: str, ndim: tuple[int, ...]) -> Array:
     if is_concrete(value):
         try:
-            value = np.array(value, dtype=float)
+            value = np.array(value.toarray() if scipy.sparse.issparse(value) else value, dtype=float)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be numeric; got {value!r}") from error
         value.flags.writeable = False
@@ -114,6 +116,18 @@ def as_number(value: Any, name: str, ndim: tuple[int, ...]) -> Array:
         hint = " To try several values, use `sweep` or `jax.vmap`." if ndim == (0,) else ""
         raise ValueError(f"{name} must be {kinds}; got shape {value.shape}.{hint}")
     return value[()] if isinstance(value, np.ndarray) else value
+
+
+def is_number(value: Any) -> bool:
+    """Whether this is one real number, traced or not."""
+    return isinstance(value, numbers.Real) or (getattr(value, "shape", None) == () and value.dtype.kind in "biuf")
+
+
+def kind_of(value: Any) -> str:
+    """What an error calls a value that is out of place."""
+    if isinstance(value, type):
+        return f"the class {value.__name__} (call it, as in `{value.__name__}(...)`)"
+    return f"an array of shape {value.shape}" if isinstance(value, np.ndarray | jax.Array) else type(value).__name__
 
 
 def brief(value: Any) -> str:

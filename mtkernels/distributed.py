@@ -72,7 +72,7 @@ def sweep(
     order = np.reshape(sorted(range(len(points)), key=points.__getitem__), grid.shape)
     fits = jax.tree.map(lambda leaf: leaf[order], fits.replace(model=stacked))
     inputs = None if all(term.explicit for term in fits.terms) else data.inputs
-    warn_unless_converged(fits, stop)
+    warn_unless_converged(fits, stop, solver)
     return fits.replace(inputs=inputs, parameters=OrderedDict(grid.coordinates()))
 
 

@@ -6,6 +6,7 @@ NaN where it is not defined. Two classes are ±1, and choices are one-hot rows.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +45,10 @@ class Metric:
             return np.nan
         if sample_weight is None or np.ptp(sample_weight) == 0:
             return float(self.function(y, prediction))
+        try:
+            inspect.signature(self.function).bind(y, prediction, sample_weight=sample_weight)
+        except TypeError:
+            raise TypeError(f"the weights differ, so the metric {self.name!r} must take `sample_weight=`") from None
         return float(self.function(y, prediction, sample_weight=np.asarray(sample_weight, float)))
 
 

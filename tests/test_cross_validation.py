@@ -74,11 +74,16 @@ def test_leave_one_out_in_batches_over_several_kernels(monkeypatch):
     np.testing.assert_allclose(cv.fit.objective, mtk.fit(rbf(**cv.best), WIDE).objective)
 
 
+def test_a_metric_that_cannot_take_unequal_weights_is_refused():
+    with pytest.raises(TypeError, match="must take `sample_weight=`"):
+        mtk.metrics.Metric(lambda y, f: np.abs(y - f).mean())([1, 2], [1, 3], sample_weight=[1, 2])
+
+
 def test_a_leave_one_out_score_flattered_by_rounding_is_never_best():
     curved = mtk.Data.from_wide(X, np.sin(X[:, :1] * [1, 1.2, 1.4]), W)
     with pytest.warns(mtk.ConvergenceWarning, match="1 of 2 points"):
         cv = mtk.cross_validate(rbf, curved, "loo", scale=10.0, lam=[1e-16, 100.0])
-    assert cv.best == {"lam": 100.0} and cv.fit.converged
+    assert cv.best == {"lam": 100.0, "scale": 10.0} and cv.fit.converged
 
 
 def test_own_fold_ids_of_any_kind():

@@ -138,6 +138,27 @@ def test_a_sweep_equals_a_loop_of_fits_traced_or_not(x64):
         np.testing.assert_allclose(mtk.predict(fits[1, 2], X), mtk.predict(loop[1][2], X), atol=1e-4)
 
 
+def test_a_sweep_may_close_over_a_traced_value(x64):
+    def sweep(scale):
+        return mtk.sweep(lambda lam: given(0.5, lam, scale), DATA, lam=LAMS)
+
+    fits = jax.jit(jax.vmap(sweep))(SCALES)
+    expected = np.array([mtk.predict(sweep(scale), X) for scale in SCALES])
+    np.testing.assert_allclose(mtk.predict(fits, X), expected, atol=1e-10)
+    np.testing.assert_allclose(mtk.predict(fits[1, 2], X), expected[1, 2], atol=1e-10)
+    with pytest.raises(TypeError, match="cannot be traced"):
+        jax.grad(lambda scale: mtk.cross_validate(lambda lam: given(0.5, lam, scale), DATA, lam=LAMS).best_score)(1.0)
+
+
+def test_a_learned_a_has_no_derivative_in_a_singular_scale(x64):
+    def total(scale):
+        model = mtk.Model(kernels.Linear(scale) * structures.Learned(penalties.Frobenius()))
+        return mtk.fit(model, DATA).A.sum()
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no derivative in a singular"):
+        jax.grad(total)(np.diag([1.0, 1.0, 0.0]))
+
+
 def test_a_sweep_reports_what_goes_wrong():
     with pytest.warns(mtk.ConvergenceWarning, match="2 of 2 fits"):
         assert not mtk.sweep(learned, DATA, mu=MUS, max_steps=1).converged.any()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtkernels._precision import cast, precise
-from mtkernels._pytree import Array, Node, all_conditions_hold, choose, form, is_concrete
+from mtkernels._pytree import Array, Node, all_conditions_hold, choose, form, is_concrete, is_number
 from mtkernels._warnings import ConvergenceWarning, warn
 from mtkernels.data import Data
 from mtkernels.fitting.derivatives import solve
@@ -20,6 +20,7 @@ from mtkernels.fitting.targets import for_loss
 from mtkernels.gram import Gram, build_gram
 from mtkernels.kernels import Hashed
 from mtkernels.model import Model
+from mtkernels.solvers.block_coordinate import BlockCoordinate
 from mtkernels.solvers.default import default_solver
 from mtkernels.solvers.driver import Solver, Stop
 from mtkernels.solvers.problem import Iterate, Problem
@@ -52,7 +53,7 @@ def fit(
     job = Job.of(model, data, tol=tol, solver=solver, max_steps=max_steps, history=history)
     result = job.run(model, None if init is None else job.start_from(model, init))
     if is_concrete(result):
-        warn_unless_converged(result, job.stop)
+        warn_unless_converged(result, job.stop, solver)
         if result.history is not None:
             checks = int(np.sum(~np.isnan(result.history.steps)))
             result = result.replace(history=jax.tree.map(lambda column: column[:checks], result.history))
@@ -127,10 +128,10 @@ class Job(Node):
 def _stop(solver: Solver, dtype: np.dtype, tol: Any, max_steps: Any, history: bool) -> Stop:
     tol = (1e-6 if dtype == np.float64 else 1e-3) if tol is None else tol
     max_steps = solver.default_steps if max_steps is None else max_steps
-    if is_concrete(tol) and not (np.ndim(tol) == 0 and tol >= 0):
-        raise ValueError(f"tol must be a number, and not negative; got {tol}")
-    if is_concrete(max_steps) and not (np.ndim(max_steps) == 0 and 1 <= max_steps < 2**31):
-        raise ValueError(f"max_steps must be a whole number from 1; got {max_steps}")
+    if is_concrete(tol) and not (is_number(tol) and tol >= 0):
+        raise ValueError(f"tol must be a number, and not negative; got {tol!r}")
+    if is_concrete(max_steps) and not (is_number(max_steps) and 1 <= max_steps < 2**31):
+        raise ValueError(f"max_steps must be a whole number from 1; got {max_steps!r}")
     length = -(-int(max_steps) // solver.steps_per_check) if history else 0
     return Stop(cast(tol, dtype), cast(max_steps, np.int32), length)
 
@@ -192,7 +193,7 @@ def _start_from_predictions(model: Model, data: Data, gram: Gram, blank: Iterate
     return blank.replace(values=values, dual=model.loss.pull(gram.y, values), blocks=blocks)
 
 
-def warn_unless_converged(fits: Fit, stop: Stop) -> None:
+def warn_unless_converged(fits: Fit, stop: Stop, solver: Solver | None = None) -> None:
     failed = ~np.asarray(fits.converged)
     if not failed.any():
         return
@@ -205,4 +206,6 @@ def warn_unless_converged(fits: Fit, stop: Stop) -> None:
         outcome = f"{measure} {errors.max():.1e} after {stop.max_steps} steps. Raise max_steps or tol, or scale X"
     else:
         outcome = f"progress ended at {measure} {errors.max():.1e}. Raise tol or lam, scale the inputs, or use float64"
+    if isinstance(solver, BlockCoordinate) and solver.delta is None:
+        outcome += ". BlockCoordinate stalls where the best A is singular; leave `solver` out for one that does not"
     warn(f"{subject} did not reach tol={stop.tol:g}: {outcome}.", ConvergenceWarning)

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mtkernels._inputs import namespace
 from mtkernels._memory import refuse_if_too_large
 from mtkernels._precision import precise
 from mtkernels._pytree import Array, Node, brief, is_concrete, static
 from mtkernels.data import Names
+from mtkernels.fitting.derivatives import check_matrix_derivative
 from mtkernels.frames import grid_frame
 from mtkernels.model import Model
 from mtkernels.solvers.driver import History
@@ -118,7 +120,11 @@ class Fit(Node):
         return self.inputs is not None and self.inputs.ndim == 2
 
     def _per_point(self) -> Fit:
-        return self.replace(inputs=None) if self._inputs_stored_once else self
+        if self.inputs is None or self._inputs_stored_once:
+            return self.replace(inputs=None)
+        # Around a sweep, `jax.vmap` gives them the outer axes only.
+        inputs = self.inputs[(..., *[None] * (len(self.shape) + 2 - self.inputs.ndim), slice(None), slice(None))]
+        return self.replace(inputs=namespace(inputs).broadcast_to(inputs, self.shape + inputs.shape[-2:]))
 
     def __getitem__(self, key: Any) -> Fit:
         if not self.shape:
@@ -157,6 +163,7 @@ class Fit(Node):
 @jax.jit
 def _task_matrices(fits: Fit) -> tuple[Array, ...]:
     def of_one(fit: Fit) -> tuple[Array, ...]:
+        check_matrix_derivative(fit.model)
         given = (A.dense(fit.objective.dtype) for A in fit.model.given(fit.n_tasks))
         return tuple(
             A if term.learned is None else A + term.learned.dense() for A, term in zip(given, fit.terms, strict=True)

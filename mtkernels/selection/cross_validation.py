@@ -63,17 +63,18 @@ def cross_validate(
     """
     options = {"tol": tol, "solver": solver, "max_steps": max_steps}
     grid, models = read_grid(model, data, parameters, ("folds", "metric", "hold_out", "seed", *options))
-    return Trial(models, data, folds, metric, hold_out, seed, options).run(models, grid.axes, "cross-validation")
+    trial = Trial(models, data, folds, metric, hold_out, seed, options)
+    return trial.run(models, grid.axes, grid.fixed, "cross-validation")
 
 
 def read_grid(model: Any, data: Data, parameters: dict[str, Any], options: tuple) -> tuple[Grid, Models]:
     grid = Grid.of((lambda: model) if isinstance(model, Model) and not parameters else model, parameters, options)
-    if not (is_concrete(data, parameters) and is_concrete(models := precise(grid.models)(data))):
+    if not is_concrete(data) or grid.traced:
         raise TypeError(
             "cross-validation runs on the host, and cannot be traced by jit, vmap or grad; "
             "`leave_one_out_error` and `log_evidence` can"
         )
-    return grid, models
+    return grid, grid.models(data)
 
 
 class Trial:
@@ -105,7 +106,7 @@ class Trial:
                     f"such as Common or SharedMean; got {model.kernel!r}"
                 )
 
-    def run(self, models: Models, axes: dict[str, Any], description: str) -> CrossValidation:
+    def run(self, models: Models, axes: dict[str, Any], fixed: dict[str, Any], description: str) -> CrossValidation:
         shape, y = tuple(map(len, axes.values())), self.data.y
         refuse_if_too_large(len(models) * y.nbytes, "keeping the held-out predictions", "use a smaller grid")
         predictions, scores = np.full(shape + y.shape, np.nan, y.dtype), np.full(shape, np.nan)
@@ -118,7 +119,7 @@ class Trial:
                 "not converge, or the score is not defined. Raise max_steps, tol or lam, or scale X.",
                 ConvergenceWarning,
             )
-        return CrossValidation(axes, scores, predictions, self.folds, self.scorer, refitted)
+        return CrossValidation(axes, fixed, scores, predictions, self.folds, self.scorer, refitted)
 
     @precise
     def _refit(self, models: Models, predictions: np.ndarray, scores: np.ndarray, advance: Callable) -> Fit | None:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from mtkernels._inputs import namespace
+from mtkernels._precision import precise
 from mtkernels._pytree import form, is_concrete
 from mtkernels.data import Data
 from mtkernels.fitting.fit import Job, checked
@@ -62,9 +63,18 @@ class Grid:
             coordinates[name] = namespace(values).asarray(values)[positions] if plain else positions
         return coordinates
 
+    @property
+    def traced(self) -> bool:
+        """Whether a value is traced: one that was given, or one that the model function closes over."""
+        return not (is_concrete(self.axes, self.fixed) and is_concrete(self._model((0,) * len(self.axes))))
+
+    @precise
     def models(self, data: Data) -> dict[Point, Model]:
         """Every point's model, checked, in an order where each is next to the last."""
-        return {point: checked(self.build(**self.at(point), **self.fixed), data) for point in _snake(self.shape)}
+        return {point: checked(self._model(point), data) for point in _snake(self.shape)}
+
+    def _model(self, point: Point) -> Model:
+        return self.build(**self.at(point), **self.fixed)
 
 
 def sharing_work(models: dict[Point, Model]) -> list[list[Point]]:

@@ -91,12 +91,14 @@ class CrossValidation:
 
     Attributes:
         axes: the values of each parameter that varies.
+        fixed: the value of each parameter that does not.
         scores: the metric over all held-out predictions; NaN where a point failed.
         failed: where a fit did not converge in some fold, or the score is not finite.
         predictions: for each entry of `data.y`, the prediction made without its fold; NaN if not observed.
     """
 
     axes: dict[str, Any]
+    fixed: dict[str, Any]
     scores: np.ndarray
     predictions: np.ndarray
     _folds: Folds
@@ -132,8 +134,9 @@ class CrossValidation:
 
     @property
     def best(self) -> dict[str, Any]:
-        """The axes' values at the best point."""
+        """Every parameter's value at the best point, so that `model(**best)` is the best model."""
         chosen = {name: values[i] for (name, values), i in zip(self.axes.items(), self.best_index, strict=True)}
+        chosen |= self.fixed
         return {name: value.item() if isinstance(value, np.generic) else value for name, value in chosen.items()}
 
     @property
@@ -151,8 +154,8 @@ class CrossValidation:
     def at_edge(self) -> dict[str, str]:
         """The parameters whose best value is the "lowest" or "highest" tried, where a wider grid may do better."""
         edges: dict[str, str] = {}
-        for name, best in self.best.items():
-            values = self.axes[name]
+        for name, values in self.axes.items():
+            best = self.best[name]
             if is_numeric(values) and min(values) < max(values) and 0 < abs(best) < np.inf:
                 edges |= {name: "lowest"} if best == min(values) else {name: "highest"} if best == max(values) else {}
         return edges
@@ -186,7 +189,7 @@ class CrossValidation:
         grid = " × ".join(f"{len(values)} {name}" for name, values in self.axes.items()) or "one model"
         lines = [f"CrossValidation({grid}, {self._folds})"]
         if not self.failed.all():
-            where = ", ".join(f"{name}={brief(value)}" for name, value in self.best.items())
+            where = ", ".join(f"{name}={brief(self.best[name])}" for name in self.axes)
             extreme = "highest" if self.metric.higher_is_better else "lowest"
             score = f"{self.metric.name} {self.best_score:.4g}"
             lines.append(f"{extreme} {score} at {where}" if where else score)

@@ -135,7 +135,7 @@ def compare_sharing(
     plain = copy.copy(trial)
     plain.options = options | {"solver": None}
 
-    on_grid = trial.run(models, grid.axes, "multi-task grid")
+    on_grid = trial.run(models, grid.axes, grid.fixed, "multi-task grid")
     tuned = {"multi_task": _search_lam(trial, on_grid.fit.model, "multi-task")}
     for name, structure in BASELINES.items():
         variants = (_with_structure(each, structure, data.n_tasks) for each in models.values())
@@ -161,7 +161,7 @@ def _with_structure(model: Model, structure: Structure, n_tasks: int) -> Model:
 
 
 def _run(trial: Trial, models: list[Model], axis: str, values: Any, name: str) -> CrossValidation:
-    return trial.run({(i,): model for i, model in enumerate(models)}, {axis: values}, f"{name} search")
+    return trial.run({(i,): model for i, model in enumerate(models)}, {axis: values}, {}, f"{name} search")
 
 
 def _search_lam(trial: Trial, model: Model, name: str) -> CrossValidation:

@@ -49,9 +49,8 @@ def sweep(
     """
     options = {"tol": tol, "solver": solver, "max_steps": max_steps}
     grid = Grid.of(model, parameters, options)
-    # The model function may also close over traced values.
-    if is_concrete(data, parameters, options) and is_concrete(models := precise(grid.models)(data)):
-        fits = _on_host(models, data, grid.shape, options)
+    if is_concrete(data, options) and not grid.traced:
+        fits = _on_host(grid.models(data), data, grid.shape, options)
     else:
         fits = _mapped(grid, data, options)
     # Unlike a dict, an OrderedDict keeps the axes' order when JAX flattens it.
@@ -96,7 +95,7 @@ def _on_host(models: dict[Point, Model], data: Data, shape: tuple[int, ...], opt
     fits = fits.replace(
         model=jax.tree.map(stack, *(models[point] for point in np.ndindex(shape))), inputs=result.inputs
     )
-    warn_unless_converged(fits, stop)
+    warn_unless_converged(fits, stop, options["solver"])
     return fits
 
 
