@@ -1,13 +1,16 @@
 """Turning what users hold into checked numeric arrays."""
 
+import itertools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
 from mtkernels._pytree import Array, is_concrete
 from mtkernels._sparse import SparseRows
+from mtkernels._warnings import warn
 from mtkernels.labels import Labels, encode, is_missing, show
 
 
@@ -23,7 +26,7 @@ def as_floats(values: Any, name: str) -> Array:
         return values.astype(jnp.promote_types(values.dtype, np.float32))
     try:
         array = np.asarray(values)
-        if array.dtype.kind in "USMc":
+        if array.dtype.kind in "USTMmc":
             raise ValueError(f"its dtype is {array.dtype}")
         if array.dtype == object:
             array = np.where(np.vectorize(is_missing, otypes=[bool])(array), np.nan, array)
@@ -50,6 +53,8 @@ def as_inputs(X: Any, ndim: int = 2, *, keep_sparse: bool = False) -> Array:
         X = _as_sparse(X) if X.ndim == ndim == 2 else X.toarray()
     if isinstance(X, SparseRows):
         return X if keep_sparse else X.dense()
+    if isinstance(X, jax.core.Tracer) and X.dtype.kind in "biu":
+        X = X.astype(float)  # the inputs decide the precision, and concrete whole numbers get float64
     X = as_floats(X, "X")
     if X.ndim == ndim - 1:
         X = X[..., None]
@@ -81,7 +86,7 @@ def as_targets(y: Any, name: str) -> tuple[Array, Labels | None]:
     y = y.toarray() if scipy.sparse.issparse(y) else y
     if is_concrete(y):
         array = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
-        if array.dtype.kind in "US" or (array.dtype == object and any(isinstance(v, str) for v in array.flat)):
+        if array.dtype.kind in "UST" or (array.dtype == object and any(isinstance(v, str) for v in array.flat)):
             observed = ~np.vectorize(is_missing, otypes=[bool])(array)
             classes, codes = encode(array[observed], name)
             positions = np.full(array.shape, np.nan, np.float32)
@@ -114,11 +119,22 @@ def column_names(table: Any) -> Labels | None:
     return Labels(table.columns) if hasattr(table, "columns") else None
 
 
-def in_column_order(X: Any, columns: Labels | None) -> Any:
-    """A data frame with its columns as they were at training time; an array as it is."""
+def in_column_order(X: Any, columns: Labels | None, demand: str = "X must have the columns it had in training") -> Any:
+    """A data frame with its columns in the order of `columns`; an array as it is."""
     given = column_names(X)
     if columns is None or given is None or given == columns:
         return X
     if differing := sorted(set(given.values) ^ set(columns.values), key=str):
-        raise ValueError(f"X must have the columns it had in training; these differ: {show(differing)}")
+        raise ValueError(f"{demand}; these differ: {show(differing)}")
     return X[list(columns.values)]
+
+
+def warn_if_reordered(**tables: Any) -> None:
+    """Rows are matched by position, which is seldom meant where pandas indexes list the same rows in other orders."""
+    indexes = [(name, table.index) for name, table in tables.items() if hasattr(table, "iloc")]
+    for (earlier, first), (name, index) in itertools.pairwise(indexes):
+        if not index.equals(first) and len(index) == len(first) and set(index) == set(first):
+            warn(
+                f"{name}'s index lists the rows of {earlier} in another order, but rows are matched by position. "
+                f"Pass `{name}.loc[{earlier}.index]` to match by index, or `{name}.to_numpy()` if the order is right."
+            )

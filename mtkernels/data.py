@@ -9,10 +9,19 @@ import jax
 import numpy as np
 
 from mtkernels import _rules
-from mtkernels._inputs import as_floats, as_inputs, as_targets, as_weights, column_names, namespace
+from mtkernels._inputs import (
+    as_floats,
+    as_inputs,
+    as_targets,
+    as_weights,
+    column_names,
+    in_column_order,
+    namespace,
+    warn_if_reordered,
+)
 from mtkernels._pytree import Array, Condition, Node, is_concrete, static
 from mtkernels._sparse import SparseRows
-from mtkernels.labels import Labels, encode
+from mtkernels.labels import Labels, encode, untraced
 from mtkernels.tiles import Tiles
 
 
@@ -55,6 +64,7 @@ class Data(Node):
             task: each row's task, as labels of any sortable kind.
             weight: a weight per row (default 1), or "per_task" for 1/n_t, so that tasks count equally.
         """
+        warn_if_reordered(X=X, y=y, task=task, weight=weight)
         inputs, (y, classes) = as_inputs(X, keep_sparse=True), as_targets(y, "y")
         if y.ndim == 2 and y.shape[1] == 1:
             y = y[:, 0]
@@ -76,6 +86,9 @@ class Data(Node):
             weight: (n,), (n, T), or "per_task" for 1/n_t. The default is 1.
             tasks: a label per column; by default a data frame's column names, or 0 to T − 1.
         """
+        warn_if_reordered(X=X, Y=Y, weight=weight)
+        if hasattr(weight, "columns") and len(weight.columns) > 1:
+            weight = in_column_order(weight, column_names(Y), "weight must have the columns of Y")
         inputs, (y, classes) = as_inputs(X, keep_sparse=True), as_targets(Y, "Y")
         if y.ndim == 1:
             y = y[:, None]
@@ -99,14 +112,17 @@ class Data(Node):
             task: who answered each question.
             weight: a weight per question, or "per_task".
         """
+        warn_if_reordered(choice=choice, task=task, weight=weight)
         X, choice = as_inputs(X, ndim=3), as_floats(choice, "choice").reshape(-1)
         labels, codes = encode(task, "task")
         _check_rows(X, choice=choice, task=codes)
         options = np.arange(X.shape[1])
-        if is_concrete(choice) and not (np.isin(choice, options) | np.isnan(choice)).all():
+        xp = namespace(choice)
+        valid = xp.isin(choice, options) | xp.isnan(choice)
+        if is_concrete(valid) and not valid.all():
             raise ValueError(f"choice must be the position of an option, from 0 to {options[-1]}")
         data = _assemble(X, choice.astype(X.dtype), weight, codes, Names(labels))
-        return data.replace(y=(data.y[:, None] == options).astype(data.y.dtype))
+        return data.replace(y=xp.where(valid[:, None], data.y[:, None] == options, np.nan).astype(data.y.dtype))
 
     def pairwise(self) -> Data:
         """Choices as long data for a classifier: winner − loser labelled +1, and its negative −1."""
@@ -119,7 +135,9 @@ class Data(Node):
         X = xp.concatenate([differences, -differences], axis=1).reshape(-1, d)
         y = np.tile(np.repeat(np.array([1, -1], X.dtype), options - 1), n)
         rows = 2 * (options - 1)
-        return _assemble(X, y, xp.repeat(self.weight, rows), np.repeat(np.asarray(self.task), rows), self.names)
+        return _assemble(
+            X, y, xp.repeat(self.weight, rows), np.repeat(np.asarray(untraced(self.task, "task")), rows), self.names
+        )
 
     def with_weight(self, weight: Any) -> Data:
         """The same data with each weight multiplied by `weight`; 0 holds an entry out."""

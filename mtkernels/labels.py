@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import datetime
 import numbers
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from mtkernels._pytree import is_concrete
@@ -45,26 +47,37 @@ class Labels:
 
     @cached_property
     def _positions(self) -> dict[Any, int]:
-        return {label: position for position, label in enumerate(self.values)}
+        return {_key(label): position for position, label in enumerate(self.values)}
+
+    def is_one(self, labels: Any) -> bool:
+        """Whether this is a single label, and not one for each row."""
+        if isinstance(labels, tuple):
+            return isinstance(self.values[0], tuple) and list(map(_kind, labels)) == list(map(_kind, self.values[0]))
+        return not isinstance(labels, list) and np.ndim(labels) == 0
 
     def index(self, labels: Any, *, allow_unseen: bool = False, hint: str = "") -> np.ndarray:
         """Each label's position. An unseen label, where allowed, gets `len(self)`."""
         distinct, codes = encode(labels, "task")
-        unseen = [label for label in distinct.values if label not in self._positions]
+        unseen = [label for label in distinct.values if _key(label) not in self._positions]
         if unseen and _kind(unseen[0]) != _kind(self.values[0]):
             raise ValueError(f"task {show(unseen)} is of another type than the known tasks {self!r}")
+        if any(map(_is_fraction, unseen)):
+            known = np.array(self.values, np.float32)
+            if rounded := [label for label in unseen if _is_fraction(label) and np.float32(label) in known]:
+                raise ValueError(f"task {show(rounded)} differs from a known task only by rounding; keep one dtype")
         if unseen and not allow_unseen:
             raise ValueError(f"task {show(unseen)} is not among the known tasks {self!r}{hint}")
-        positions = [self._positions.get(label, len(self)) for label in distinct.values]
+        positions = [self._positions.get(_key(label), len(self)) for label in distinct.values]
         return np.array(positions, np.int32)[codes]
 
 
 def encode(labels: Any, name: str) -> tuple[Labels, np.ndarray]:
     """The sorted distinct labels, and each entry's position among them."""
+    if isinstance(labels, list | tuple) and labels and isinstance(labels[0], jax.Array | np.ndarray):
+        labels = np.array(untraced(labels, name))
     if not isinstance(labels, list | tuple | range):
-        if not is_concrete(labels):
-            raise ValueError(f"{name} holds labels, which cannot be traced; close over them, or pass `index=`")
-        labels = np.asarray(labels)
+        labels = labels.tolist() if np.ma.isMaskedArray(labels) else labels  # masked entries become None
+        labels = np.asarray(untraced(labels, name))
         if labels.ndim == 2 and labels.shape[1] == 1:
             labels = labels[:, 0]
         if labels.ndim != 1:
@@ -73,7 +86,7 @@ def encode(labels: Any, name: str) -> tuple[Labels, np.ndarray]:
             found, codes = np.unique(labels, return_inverse=True)
             _refuse_missing(found.tolist(), name)
             return Labels(found.tolist()), codes.astype(np.int32)
-        labels = (labels.astype("datetime64[us]") if labels.dtype.kind == "M" else labels).tolist()
+        labels = (_in_microseconds(labels) if labels.dtype.kind in "Mm" else labels).tolist()
     try:
         distinct = set(labels)
         _refuse_missing(distinct, name)
@@ -100,11 +113,39 @@ def _refuse_missing(labels: Iterable[Any], name: str) -> None:
         raise ValueError(f"{name} has a missing label (None or NaN); label or drop those rows")
 
 
+def untraced(labels: Any, name: str) -> Any:
+    if not is_concrete(labels):
+        raise ValueError(
+            f"{name} holds labels, which cannot be traced: make them outside the traced function, "
+            "or with NumPy. To predict for traced tasks, pass `index=`"
+        )
+    return labels
+
+
+def _in_microseconds(times: Any) -> Any:
+    """NumPy's times in the unit that becomes Python's."""
+    rounded = times.astype(f"{times.dtype.kind}8[us]")
+    if np.any((rounded != times) & ~np.isnat(times)):
+        raise ValueError("times that are labels must be whole microseconds; pass finer ones as integers")
+    return rounded
+
+
+def _key(label: Any) -> Any:
+    """A day is one label, whether it comes as a date or as its midnight."""
+    return datetime.datetime.combine(label, datetime.time()) if type(label) is datetime.date else label
+
+
+def _is_fraction(label: Any) -> bool:
+    return isinstance(label, float) and not label.is_integer()
+
+
 def _plain(label: Any) -> Any:
-    if isinstance(label, np.datetime64):
-        label = label.astype("datetime64[us]")
+    if isinstance(label, np.datetime64 | np.timedelta64):
+        label = _in_microseconds(label)
     return label.item() if isinstance(label, np.generic) else label
 
 
-def _kind(label: Any) -> type:
+def _kind(label: Any) -> Any:
+    if isinstance(label, datetime.date):
+        return datetime.date, getattr(label, "tzinfo", None) is None
     return next((kind for kind in (numbers.Number, str, bytes, tuple) if isinstance(label, kind)), object)

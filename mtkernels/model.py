@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from mtkernels import _rules
 from mtkernels._precision import cast, precise
-from mtkernels._pytree import Array, Node, brief, number
+from mtkernels._pytree import Array, Node, brief, is_number, kind_of, number
 from mtkernels.kernels import Kernel
 from mtkernels.losses import Loss, Squared
 from mtkernels.penalties import Penalty
@@ -40,8 +40,8 @@ class Structure(Node):
             return self
         if not isinstance(other, Structure):
             raise TypeError(
-                f"cannot add a structure and {type(other).__name__}: add structures to structures "
-                "(a penalty becomes one as `Learned(penalty)`), and multiply the sum by a kernel"
+                f"cannot add a structure and {kind_of(other)}: add structures to structures (a penalty becomes "
+                "one as `Learned(penalty)`, and a matrix as `Fixed(A)`), and multiply the sum by a kernel"
             )
         if self.learned is not None and other.learned is not None:
             raise TypeError(
@@ -54,8 +54,8 @@ class Structure(Node):
     def __mul__(self, other: Any) -> Any:
         if isinstance(other, Kernel):
             return MultiTaskKernel((Term(other, self),))
-        if isinstance(other, Node):
-            raise TypeError(f"cannot multiply a structure by {type(other).__name__}: use a scalar kernel or a number")
+        if not is_number(other):
+            raise TypeError(f"cannot multiply a structure by {kind_of(other)}: use a scalar kernel or a number")
         if self.learned is not None:
             raise TypeError("cannot scale a Learned structure: scale its penalty or the kernel instead")
         return ScaledStructure(self, other)
@@ -113,16 +113,14 @@ class MultiTaskKernel(Node):
             return self
         if not isinstance(other, MultiTaskKernel):
             raise TypeError(
-                f"cannot add {type(other).__name__} to `kernel * structure`: every term needs both, as in "
+                f"cannot add {kind_of(other)} to `kernel * structure`: every term needs both, as in "
                 "`k1 * Common(mu) + k2 * Independent()` or `k * (Common(mu) + Independent())`"
             )
         return MultiTaskKernel(self.terms + other.terms)
 
     def __mul__(self, other: Any) -> MultiTaskKernel:
-        if isinstance(other, Node) and not isinstance(other, Kernel):
-            raise TypeError(
-                f"`kernel * structure` can be multiplied by a kernel or a number, not {type(other).__name__}"
-            )
+        if not (isinstance(other, Kernel) or is_number(other)):
+            raise TypeError(f"`kernel * structure` can be multiplied by a kernel or a number, not {kind_of(other)}")
         return MultiTaskKernel(tuple(Term(term.kernel * other, term.structure) for term in self.terms))
 
     __radd__ = __add__

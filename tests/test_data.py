@@ -1,3 +1,7 @@
+import datetime
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -32,6 +36,66 @@ def test_labels_of_any_kind(pair):
     assert fit.tasks.tolist() == sorted(pair)
     np.testing.assert_allclose(mtk.predict(fit, X, labels), exact()[np.arange(12), CODES])
     np.testing.assert_allclose(mtk.predict(fit, X, [pair[1]] * 12), exact()[:, 1])
+    np.testing.assert_allclose(mtk.predict(fit, X, pair[1]), exact()[:, 1])
+
+
+DAYS = [datetime.date(2020, 1, 1 + code) for code in CODES]
+
+
+@pytest.mark.parametrize(
+    ("trained", "asked"),
+    [
+        (DAYS, np.array(DAYS, "datetime64[D]")),
+        (pl.Series(DAYS), DAYS),
+        (DAYS, pd.to_datetime(DAYS)),
+        (CODES.astype("timedelta64[s]").astype("timedelta64[ns]"), CODES.astype("timedelta64[s]")),
+        (list(jnp.asarray(CODES)), CODES * 1.0),
+    ],
+)
+def test_a_label_in_another_form_is_the_same_task(trained, asked):
+    np.testing.assert_allclose(mtk.predict(fitted(X, Y, trained), X, asked), exact()[np.arange(12), CODES])
+
+
+@pytest.mark.parametrize(
+    ("trained", "asked", "message"),
+    [
+        (CODES + 0.1, np.float32(CODES + 0.1), "only by rounding"),
+        (np.float32(CODES + 0.1), CODES + 0.1, "only by rounding"),
+        (pd.to_datetime(DAYS, utc=True), DAYS, "another type"),
+    ],
+)
+def test_a_label_that_nearly_matches_is_not_taken_for_a_new_task(trained, asked, message):
+    with pytest.raises(ValueError, match=message):
+        mtk.predict(fitted(X, Y, trained), X, asked)
+
+
+def test_indexes_in_different_orders_warn_and_rows_go_by_position():
+    table = pd.DataFrame(X, index=RANDOM.permutation(12))
+    with pytest.warns(UserWarning, match=r"y.loc\[X.index\]"):
+        fit = fitted(table, pd.Series(Y), CODES)
+    with pytest.warns(UserWarning, match="task's index"):
+        np.testing.assert_allclose(mtk.predict(fit, table, pd.Series(CODES)), exact()[np.arange(12), CODES])
+    fitted(table, pd.Series(Y, table.index), pd.Series(CODES, table.index + 100))
+
+
+def test_a_frame_of_weights_follows_the_columns_of_y():
+    weight = pd.DataFrame({"b": np.full(12, 2.0), "a": 1.0})
+    assert mtk.Data.from_wide(X, pd.DataFrame({"a": Y, "b": Y}), weight).weight[0].tolist() == [1, 2]
+
+
+def test_traced_data_is_read_as_concrete_data_is(x64):
+    assert jax.jit(lambda X: mtk.Data.from_long(X, CODES, CODES))(np.int32(X)).X.dtype == np.float64
+    choices = jax.jit(lambda choice: mtk.Data.from_choices(X.reshape(4, 3, 2), choice, CODES[:4]))
+    np.testing.assert_array_equal(choices(np.arange(4)).y, [*np.eye(3), [np.nan] * 3])
+    with pytest.raises(ValueError, match="cannot be traced"):
+        jax.jit(mtk.Data.pairwise)(choices(np.zeros(4, int)))
+
+
+def test_mistaken_arguments_are_named():
+    with pytest.raises(TypeError, match="must be a fit"):
+        mtk.predict(MODEL, X)
+    with pytest.raises(ValueError, match="tol must be a number"):
+        mtk.fit(MODEL, mtk.Data.from_long(X, Y, CODES), tol="1e-3")
 
 
 @pytest.mark.parametrize(
@@ -138,6 +202,9 @@ def test_tiles_hold_each_row_once_and_waste_little_on_skewed_tasks():
         ({"task": CODES[1:]}, "task has 11 rows"),
         ({"task": ["a", None] * 6}, "task has a missing label"),
         ({"task": pl.Series([1, None] * 6)}, "task has a missing label"),
+        ({"task": np.ma.masked_equal(CODES, 1)}, "task has a missing label"),
+        ({"task": CODES.astype("datetime64[ns]")}, "whole microseconds"),
+        ({"y": CODES.astype("timedelta64[D]")}, "y must be .* real numbers"),
         ({"task": ["a", 1] * 6}, "one sortable kind"),
         ({"weight": -np.ones(12)}, "weight must be finite and not negative"),
         ({"weight": np.ones(3)}, "weight must have shape"),

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import oracles
 import pytest
+import scipy.sparse
 
 import mtkernels as mtk
 from mtkernels import kernels, losses, penalties, structures
@@ -112,6 +113,13 @@ LINEAR, SHARED, LEARNED = kernels.Linear(), structures.SharedMean(1.0), structur
         ("multiply by a structure", lambda: LINEAR + LINEAR * SHARED),
         ("not SharedMean", lambda: LINEAR * SHARED * SHARED),
         ("scale its penalty", lambda: 2 * LEARNED),
+        (r"Fixed\(A\)", lambda: np.eye(3) * LINEAR),
+        (r"Fixed\(A\)", lambda: SHARED + np.eye(3)),
+        (r"call it, as in `SharedMean\(", lambda: LINEAR * structures.SharedMean),
+        (r"call it, as in `RBF\(", lambda: kernels.RBF * SHARED),
+        ("a number or a structure", lambda: LINEAR * losses.Squared()),
+        ("scale it by a number", lambda: np.ones(3) * penalties.Trace()),
+        ("a kernel or a number", lambda: LINEAR * SHARED * None),
         ("needs a penalty", lambda: structures.Learned(penalties.Trace)),
         ("kernel times a structure", lambda: mtk.Model(LINEAR)),
         ("instance", lambda: mtk.Model(LINEAR * SHARED, losses.Hinge)),
@@ -120,6 +128,11 @@ LINEAR, SHARED, LEARNED = kernels.Linear(), structures.SharedMean(1.0), structur
 def test_a_wrong_mix_gets_a_hint(hint, build):
     with pytest.raises(TypeError, match=hint):
         build()
+
+
+def test_a_graph_may_be_a_sparse_matrix():
+    ring = np.roll(np.eye(4), 1, axis=0) + np.roll(np.eye(4), -1, axis=0)
+    np.testing.assert_array_equal(structures.Graph(scipy.sparse.csr_array(ring)).adjacency, ring)
 
 
 def test_sums_and_products_flatten_to_terms():

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._inputs import as_inputs, in_column_order, namespace
+from mtkernels._inputs import as_inputs, in_column_order, namespace, warn_if_reordered
 from mtkernels._memory import refuse_if_too_large
 from mtkernels._precision import precise
 from mtkernels._pytree import Array, is_concrete, nodes
@@ -37,18 +37,21 @@ def predict(fit: Fit, X: Any, task: Any = None, *, index: Any = None) -> Array:
     Returns:
         (n,) in the order of X's rows, or (n, T) without `task`. A grid's axes come first.
     """
-    return _predict(fit.unnamed(), *read_query(fit, X, task, index, keep_sparse=True), by_term=False)[0]
+    X, index = read_query(fit, X, task, index, keep_sparse=True)
+    return _predict(fit.unnamed(), X, index, by_term=False)[0]
 
 
 def predict_terms(fit: Fit, X: Any, task: Any = None, *, index: Any = None) -> tuple[Array, ...]:
     """Each term's part of `predict`, in the model's order. They sum to the prediction."""
-    return _predict(fit.unnamed(), *read_query(fit, X, task, index, keep_sparse=True), by_term=True)
+    X, index = read_query(fit, X, task, index, keep_sparse=True)
+    return _predict(fit.unnamed(), X, index, by_term=True)
 
 
 def read_query(fit: Fit, X: Any, task: Any, index: Any, *, keep_sparse: bool = False) -> tuple[Array, Array | None]:
     """Checked inputs, and each row's position among the tasks (T if unseen), or None for all tasks."""
     if not isinstance(fit, Fit):
         raise TypeError(f"the first argument must be a fit, as `fit` returns it; got {type(fit).__name__}")
+    warn_if_reordered(X=X, task=task)
     X = in_column_order(X, fit.names.columns)
     options = getattr(X, "ndim", None) == 3 or (fit.model.loss.targets == "choices" and np.ndim(X) == 3)
     X = as_inputs(X, ndim=3 if options else 2, keep_sparse=keep_sparse)
@@ -61,8 +64,7 @@ def read_query(fit: Fit, X: Any, task: Any, index: Any, *, keep_sparse: bool = F
     if task is not None and index is not None:
         raise ValueError("give `task` (labels) or `index` (positions), not both")
     if task is not None:
-        single = not isinstance(task, list | tuple) and np.ndim(task) == 0 and is_concrete(task)
-        index = fit.index(np.asarray(task)[None])[0] if single else fit.index(task)
+        index = fit.index([task])[0] if fit.names.tasks.is_one(task) else fit.index(task)
     if index is None:
         return X, None
     index = namespace(index).asarray(index)

@@ -16,7 +16,7 @@ from mtkernels import _rules
 from mtkernels._inputs import as_inputs
 from mtkernels._linalg import root
 from mtkernels._precision import cast, precise
-from mtkernels._pytree import Array, Node, number, static
+from mtkernels._pytree import Array, Node, is_number, kind_of, number, static
 from mtkernels._sparse import SparseRows
 
 
@@ -71,15 +71,20 @@ class Kernel(Node):
             return self
         if not isinstance(other, Kernel):
             raise TypeError(
-                f"cannot add a kernel and {type(other).__name__}: add kernels to kernels (a number is "
+                f"cannot add a kernel and {kind_of(other)}: add kernels to kernels (a number is "
                 "`Constant(value)`), and multiply by a structure, as in `(k1 + k2) * SharedMean(mu)`"
             )
         return Sum(_flattened(Sum, self, other))
 
     def __mul__(self, other: Any) -> Any:
-        if isinstance(other, Node) and not isinstance(other, Kernel):
+        if isinstance(other, Kernel) or is_number(other):
+            return Product(_flattened(Product, self, other if isinstance(other, Kernel) else Constant(other)))
+        if isinstance(other, Node) and hasattr(other, "__rmul__"):
             return NotImplemented
-        return Product(_flattened(Product, self, other if isinstance(other, Kernel) else Constant(other)))
+        raise TypeError(
+            f"cannot multiply a kernel by {kind_of(other)}: use a kernel, a number or a structure "
+            "(a task matrix becomes one as `Fixed(A)`)"
+        )
 
     __radd__ = __add__
     __rmul__ = __mul__

@@ -12,7 +12,7 @@ from mtkernels._inputs import as_floats
 from mtkernels._lapack import eigvalsh
 from mtkernels._linalg import eigen_map, without_noise
 from mtkernels._precision import cast, epsilon, precise
-from mtkernels._pytree import Array, Node, brief, number
+from mtkernels._pytree import Array, Node, brief, is_number, kind_of, number
 
 # The largest t ≤ 1 at which F*(tM) is finite, and t ↦ an upper bound on F*(tM).
 Dual: TypeAlias = tuple[Array, Callable[[Array], Array]]
@@ -80,8 +80,7 @@ class Penalty(Node):
             return self
         if not isinstance(other, Penalty):
             raise TypeError(
-                f"cannot add a penalty and {type(other).__name__}: to add a structure, write "
-                "`Common(mu) + Learned(penalty)`"
+                f"cannot add a penalty and {kind_of(other)}: to add a structure, write `Common(mu) + Learned(penalty)`"
             )
         if (total := self.plus(other) or other.plus(self)) is None:
             raise TypeError(
@@ -91,9 +90,9 @@ class Penalty(Node):
         return total
 
     def __mul__(self, weight: Any) -> Penalty:
-        if isinstance(weight, Node):
+        if not is_number(weight):
             raise TypeError(
-                f"cannot multiply a penalty by {type(weight).__name__}: scale it by a number, "
+                f"cannot multiply a penalty by {kind_of(weight)}: scale it by a number, "
                 "and use it as `kernel * Learned(penalty)`"
             )
         return self.times(weight)
