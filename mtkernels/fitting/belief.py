@@ -29,8 +29,8 @@ class Belief(Node):
         kernels, tasks = model.kernels, model.given(data.n_tasks)
         if isinstance(found, Separation):
             inputs = None if has_few_features(model, data) else data.X
-            parts = found.coefficients, found.input_basis, found.task_basis, found.spectrum
-            return SeparableBelief(kernels, tasks, inputs, *parts)
+            arrays = found.coefficients, found.input_basis, found.task_basis, found.spectrum
+            return SeparableBelief(kernels, tasks, inputs, *arrays)
         assert isinstance(found, Expansion)
         if not found.gram.explicit:
             task = None if data.task is None else jnp.repeat(data.task, data.y.size // len(data.y))

@@ -13,9 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 
-from mtkernels import _rules
+from mtkernels import _lapack, _rules
 from mtkernels._linalg import Cholesky, add_diagonal, safe_sqrt
 from mtkernels._memory import refuse_if_too_large
 from mtkernels._precision import cast, epsilon, tiny
@@ -108,7 +107,7 @@ def _checked_noise(noise: Any, model: Model, data: Data) -> Array:
 def noise_is_valid(noise: Array) -> Array:
     if noise.ndim < 2:
         return _rules.positive(noise)[0]
-    return _rules.covariance(noise)[0] & (noise.__array_namespace__().linalg.slogdet(noise)[0] > 0)
+    return _rules.covariance(noise)[0] & ((np.linalg if is_concrete(noise) else _lapack).eigvalsh(noise)[0] > 0)
 
 
 def noise_variances(noise: Array) -> Array:
@@ -149,7 +148,7 @@ def with_noise_as_weights(data: Data, noise: Array) -> Data:
 def with_noise_as_targets(data: Data, noise: Array, values: Array) -> Data:
     """Data on which the plain squared loss has the mode `values` that it has under correlated noise."""
     residuals = jnp.where(data.weight > 0, data.y - values, 0)
-    pulls = Cholesky.of(_observed_blocks(noise / _level(noise), data), invert=False).solve(residuals)
+    pulls = Cholesky.of(_observed_blocks(noise / _level(noise), data), invert=True).solve(residuals)
     return data.replace(y=jnp.where(data.weight > 0, values + pulls, 0))
 
 
@@ -199,7 +198,8 @@ def _correlated(model: Model, data: Data, relative: Array) -> Expansion:
     factor, targets = Cholesky.of(covariance, invert=False), root * data.y.ravel()
     solved = frozen(factor).solve(frozen(targets))
     misfit = solved @ (2 * targets - covariance @ solved)
-    logdet = factor.logdet() + (jnp.max(data.weight, axis=1) - 1) @ jnp.linalg.slogdet(blocks)[1]
+    of_noise = jax.vmap(lambda block: Cholesky.of(block, invert=True).logdet())(blocks)
+    logdet = factor.logdet() + (jnp.max(data.weight, axis=1) - 1) @ of_noise
     theta = (root * solved).reshape(data.y.shape) / model.lam
     system = CholeskySystem(Curvature.diagonal(data.weight / model.lam), factor)
     return Expansion(misfit, logdet, gram.values(theta), gram, theta, system)
@@ -214,13 +214,13 @@ def _observed_blocks(noise: Array, data: Data) -> Array:
 def _separate(model: Model, data: Data, relative: Array | None) -> Separation:
     kernel, T, dtype = model.kernels[0], data.n_tasks, data.y.dtype
     explicit, weight = has_few_features(model, data), jnp.mean(data.weight, axis=1)
-    size = kernel.n_features(data.X.shape[-1]) if explicit else len(data.y)
+    size = min(kernel.n_features(data.X.shape[-1]) or np.inf, len(data.y))
     job, mend = f"the evidence of {data.y.size:,} observations", "use kernels.Nystrom, or fewer tasks"
     refuse_if_too_large(8 * (size**2 + T**2) * dtype.itemsize, job, mend)
 
     identity, root = jnp.eye(T, dtype=dtype), safe_sqrt(weight)[:, None]
     noise = identity if relative is None else relative if relative.ndim == 2 else jnp.diag(relative)
-    whiten = solve_triangular(jnp.linalg.cholesky(noise), identity, lower=True)
+    whiten = Cholesky.of(noise, invert=True).triangle
     A = model.given(T)[0].dense(dtype)
     tasks, targets = whiten @ A @ whiten.T / model.lam, root * data.y @ whiten.T
     basis = kernel.features(data.X) if explicit else kernel.matrix(data.X, data.X)
@@ -245,7 +245,7 @@ def _separate(model: Model, data: Data, relative: Array | None) -> Separation:
 
 def _spectrum(matrix: Array) -> tuple[Array, Array]:
     """Eigenvalues whose symmetric functions have the right derivative even at ties, and constant eigenvectors."""
-    eigenvalues, vectors = jnp.linalg.eigh(frozen(matrix))
+    eigenvalues, vectors = _lapack.eigh(frozen(matrix))
     change = jnp.sum(vectors * ((matrix - frozen(matrix)) @ vectors), axis=0)
     return jnp.maximum(eigenvalues, 0) + change, vectors
 

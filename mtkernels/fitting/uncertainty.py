@@ -24,6 +24,7 @@ from mtkernels.model import Model, MultiTaskKernel, StructureSum, Term
 from mtkernels.solvers.newton import linearised
 from mtkernels.solvers.problem import Problem
 from mtkernels.structures import Fixed
+from mtkernels.task_matrix import LearnedMatrix
 
 _BATCH_NUMBERS = 2**22
 _DRAWS = 1024
@@ -107,6 +108,8 @@ def _with_learned_as_given(fit: Fit) -> Model:
     terms = []
     for term, fitted in zip(fit.model.terms, fit.terms, strict=True):
         if fitted.learned is not None:
+            if type(fitted.learned) is not LearnedMatrix:
+                raise ValueError(f"posterior needs a learned task matrix, and {term.structure!r} learns features")
             parts = term.structure.parts if isinstance(term.structure, StructureSum) else ()
             given = (part for part in parts if part.learned is None)
             term = Term(term.kernel, StructureSum((*given, Fixed(fitted.learned.dense()))))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtkernels._precision import cast, precise, tiny
-from mtkernels._pytree import Array, Node, brief, is_concrete, static
+from mtkernels._pytree import Array, Node, brief, form, is_concrete, static
 from mtkernels._warnings import ConvergenceWarning, warn
 from mtkernels.data import Data, Names
 from mtkernels.fitting.fit import checked, fit
@@ -105,7 +105,7 @@ def tune(
 @precise
 def fitted(found: Optimum, data: Data) -> Tuned:
     """The optimum with its fit, under the noise that was found."""
-    if np.ndim(found.noise):
+    if found.noise is not None and found.noise.ndim:
         data = _absorb_noise(*prepared(found.model, data, found.noise)).replace(names=data.names)
     return Tuned(**vars(found), fit=fit(found.model, data))
 
@@ -161,8 +161,8 @@ def search(
         raise ValueError(f'criterion must be "evidence" or "loo"; got {criterion!r}')
     if not is_concrete(data, start):
         raise ValueError("tune runs on the host; under jit, vmap or grad, use `log_evidence` with an optax optimiser")
-    if not (tol > 0 and max_steps >= 1):
-        raise ValueError(f"tol must be positive and max_steps at least 1; got {tol} and {max_steps}")
+    if not (tol > 0 and max_steps >= 0):
+        raise ValueError(f"tol must be positive and max_steps not negative; got {tol} and {max_steps}")
     goal = _Goal(model, criterion, log_prior)
     Grid.of(model, dict.fromkeys(goal.arguments(start) if callable(model) else ()), _OPTIONS)
     parameters = {name: _as_parameter(name, value) for name, value in start.items()}
@@ -208,10 +208,11 @@ def _as_parameter(name: str, start: Any) -> Parameter:
 
 
 def _same(compiled: Model, fresh: Model) -> bool:
-    if jax.tree.structure(compiled) != jax.tree.structure(fresh):
-        return False
-    pairs = zip(jax.tree.leaves(compiled), jax.tree.leaves(fresh), strict=True)
-    return all(a.shape == b.shape and np.allclose(a, b, rtol=1e-9) for a, b in pairs)
+    def close(a: Array, b: Array) -> bool:
+        return np.allclose(a, b, rtol=1e-9, atol=1e-9 * np.abs(b).max())
+
+    fresh = cast(fresh, np.float64)
+    return form(compiled) == form(fresh) and jax.tree.all(jax.tree.map(close, compiled, fresh))
 
 
 @jax.jit

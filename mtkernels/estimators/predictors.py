@@ -1,0 +1,115 @@
+"""Fitted models on scaled inputs, which answer in the units of y.
+
+A query is a matrix of inputs with each row's position among the tasks (T if not seen), or None
+for every task. The answer has one column, or a column a task.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtkernels._precision import precise
+from mtkernels._pytree import Array, nodes
+from mtkernels.data import Data
+from mtkernels.estimators.sample import Scaling, padded, row_bucket
+from mtkernels.fitting.predict import predict
+from mtkernels.fitting.result import Fit
+from mtkernels.fitting.uncertainty import Posterior, posterior
+from mtkernels.kernels import Nystrom
+
+
+@dataclass(frozen=True)
+class Joint:
+    """One fit for all tasks."""
+
+    fit: Fit
+    data: Data
+    noise: Array | None
+    targets: Scaling
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        return posterior(self.fit, self.data, noise=self.noise)
+
+    @property
+    def predicts_new_tasks(self) -> bool:
+        return any(term.shared is not None for term in self.fit.terms)
+
+    def mean(self, X: np.ndarray, index: np.ndarray | None) -> np.ndarray:
+        return self.targets.mean + self.targets.deviation * _ask(predict, self.fit, X, index)
+
+    def std(self, X: np.ndarray, index: np.ndarray | None) -> np.ndarray:
+        """Of a new observation."""
+        return self.targets.deviation * _ask(_std, self.posterior, X, index)
+
+    def chance(self, X: np.ndarray, index: np.ndarray | None) -> np.ndarray:
+        return _ask(Posterior.probabilities, self.posterior, X, index)
+
+
+@dataclass(frozen=True)
+class Separate:
+    """A fit for each task. A task that was not seen is taken to be one of them, at random."""
+
+    members: list[Joint]
+    predicts_new_tasks = True
+
+    def mean(self, X: np.ndarray, index: np.ndarray | None) -> np.ndarray:
+        return _pick(self._each(Joint.mean, X), index)
+
+    def std(self, X: np.ndarray, index: np.ndarray | None) -> np.ndarray:
+        means = self._each(Joint.mean, X)
+        return np.sqrt(_pick(self._each(Joint.std, X) ** 2, index, among=np.var(means, axis=1)))
+
+    def chance(self, X: np.ndarray, index: np.ndarray | None) -> np.ndarray:
+        return _pick(self._each(Joint.chance, X), index)
+
+    def _each(self, method: Callable, X: np.ndarray) -> np.ndarray:
+        return np.hstack([method(member, X, None) for member in self.members])
+
+
+Predictor = Joint | Separate
+
+
+def _pick(each: np.ndarray, index: np.ndarray | None, among: Array = 0.0) -> np.ndarray:
+    if index is None:
+        return each
+    return np.take_along_axis(np.column_stack([each, each.mean(axis=1) + among]), index[:, None], axis=1)
+
+
+def _ask(function: Callable, fitted: Any, X: np.ndarray, index: np.ndarray | None) -> np.ndarray:
+    rows = row_bucket(len(X))
+    answer = function(fitted, padded(X, rows), index=None if index is None else padded(index, rows))
+    return np.asarray(answer).reshape(rows, -1)[: len(X)]
+
+
+def _std(found: Posterior, X: np.ndarray, index: np.ndarray | None) -> np.ndarray:
+    variance = np.asarray(found.std(X, index=index, noise=True)).reshape(len(X), -1) ** 2
+    if any(isinstance(part, Nystrom) for part in nodes(found.belief.kernels)):
+        left_out = _left_out(found.belief.kernels, found.belief.tasks, X, index)
+        variance = variance + np.asarray(found.scale) * np.asarray(left_out)
+    return np.sqrt(variance)
+
+
+@precise
+@jax.jit
+def _left_out(kernels: tuple, tasks: tuple, X: Array, index: Array | None) -> Array:
+    """The prior variance that Nystrom kernels lack away from their landmarks."""
+
+    def is_nystrom(part: Any) -> bool:
+        return isinstance(part, Nystrom)
+
+    total = 0
+    for kernel, A in zip(kernels, tasks, strict=True):
+        exact = jax.tree.map(lambda part: part.kernel if is_nystrom(part) else part, kernel, is_leaf=is_nystrom)
+        variances = (
+            A.variances()[None] if index is None else jnp.append(A.variances(), A.variances().mean())[index, None]
+        )
+        total += jnp.maximum(exact.diagonal(X) - kernel.diagonal(X), 0)[:, None] * variances
+    return total
