@@ -114,7 +114,8 @@ def convergence(fit: Fit, *, label: str | None = None, ax: Axes = None) -> Axes:
     ax.plot(history.steps, history.gap if has_gap else history.objective, marker=marker, markersize=4, label=label)
     ax.set(xlabel="iteration", ylabel="relative duality gap" if has_gap else "objective")
     ax.set_yscale("log" if has_gap and np.any(history.gap > 0) else "linear")
-    ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    if ax.get_xscale() == "linear":
+        ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     ax.grid(True, alpha=0.3)
     if label is not None:
         for text in ax.legend().get_texts():

@@ -90,6 +90,8 @@ def test_convergence_needs_and_shows_the_history():
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), fit.history.gap)
     with pytest.raises(ValueError, match="history=True"):
         plots.convergence(fit.replace(history=None))
+    ax.set_xscale("log")
+    assert len(plots.convergence(fit, ax=ax).lines) == 2
 
 
 def test_task_matrix_can_keep_the_tasks_in_their_own_order():

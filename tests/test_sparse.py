@@ -43,6 +43,12 @@ def test_a_sweep_on_a_large_sparse_matrix_equals_the_dense_solve():
         np.testing.assert_allclose(new[i], K @ c / mu, atol=1e-7)
 
 
+def test_a_loose_tol_stops_conjugate_gradients_early():
+    model = mtk.Model(kernels.Linear() * structures.SharedMean(1.0))
+    exact, rough = (mtk.fit(model, mtk.Data.from_long(SPARSE, Y, TASK), tol=tol) for tol in (None, 1e-3))
+    assert exact.gap < 1e-12 < 1 - exact.objective / rough.objective <= rough.gap <= 1e-3
+
+
 def test_shared_sparse_inputs_with_gaps():
     targets = np.where(RANDOM.random((N, 2)) < 0.2, np.nan, RANDOM.normal(size=(N, 2)))
     A = np.array([[2.0, 1.0], [1.0, 1.0]])

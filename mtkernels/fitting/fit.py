@@ -22,7 +22,7 @@ from mtkernels.kernels import Hashed
 from mtkernels.model import Model
 from mtkernels.solvers.block_coordinate import BlockCoordinate
 from mtkernels.solvers.default import default_solver
-from mtkernels.solvers.driver import Solver, Stop
+from mtkernels.solvers.driver import Solver, Stop, default_tol
 from mtkernels.solvers.problem import Iterate, Problem
 
 
@@ -41,7 +41,7 @@ def fit(
 
     Args:
         tol: the relative duality gap to reach: by default 1e-6, or 1e-3 in float32. The squared
-            loss with a given A is solved to rounding whatever this is.
+            loss with a given A is solved to rounding, unless by conjugate gradients and `tol` is looser than that.
         solver: one of `solvers`. By default, the fastest certified method.
         max_steps: the most iterations; each solver has its own default.
         init: an earlier fit to start from.
@@ -126,7 +126,7 @@ class Job(Node):
 
 
 def _stop(solver: Solver, dtype: np.dtype, tol: Any, max_steps: Any, history: bool) -> Stop:
-    tol = (1e-6 if dtype == np.float64 else 1e-3) if tol is None else tol
+    tol = default_tol(dtype) if tol is None else tol
     max_steps = solver.default_steps if max_steps is None else max_steps
     if is_concrete(tol) and not (is_number(tol) and tol >= 0):
         raise ValueError(f"tol must be a number, and not negative; got {tol!r}")

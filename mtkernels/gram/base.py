@@ -33,6 +33,8 @@ class Gram(Node):
 
     # Functions are weight vectors, so the inner product of two is their dot product.
     explicit: ClassVar[bool] = False
+    # Solves are iterative, so a rough one costs less.
+    matrix_free: ClassVar[bool] = False
 
     def with_tasks(self, tasks: tuple[TaskMatrix, ...]) -> Self:
         """The same kernels and data under other structures. Nothing is computed again."""
@@ -131,6 +133,10 @@ class Gram(Node):
     def solve(self, system: System, theta: Theta) -> Theta:
         """(I + Ψ'HΨ)⁻¹θ."""
         raise NotImplementedError
+
+    def solve_roughly(self, system: System, theta: Theta, reduction: Array) -> Theta:
+        """As `solve`, but it may stop once the residual has shrunk by this factor."""
+        return self.solve(system, theta)
 
     def load(self, target: Array) -> Any:
         """What `regress` needs of its target, so that a constant target is read once."""

@@ -6,7 +6,7 @@ This serves sparse inputs, hashing, and structures of high rank. Memory is that 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,7 @@ class IterativeSystem(Node):
 
 class IterativeGram(WeightGram):
     designs: tuple[Design, ...]
+    matrix_free: ClassVar[bool] = True
 
     @classmethod
     def build(cls, kernels: tuple[Kernel, ...], data: Data) -> Self:
@@ -64,10 +65,13 @@ class IterativeGram(WeightGram):
         return IterativeSystem(scale, curvature, preconditioners)
 
     def solve(self, system: IterativeSystem, theta: Weights) -> Weights:
-        def solver(operator: Callable, right: Weights) -> Weights:
-            return _conjugate_gradients(operator, system.precondition, right, epsilon(self.y) ** 0.6)
+        return jax.lax.custom_linear_solve(
+            self._operator(system), theta, lambda _, right: self.solve_roughly(system, right, 0.0), symmetric=True
+        )
 
-        return jax.lax.custom_linear_solve(self._operator(system), theta, solver, symmetric=True)
+    def solve_roughly(self, system: IterativeSystem, theta: Weights, reduction: Array) -> Weights:
+        reduction = jnp.maximum(reduction, epsilon(self.y) ** 0.6)
+        return _conjugate_gradients(self._operator(system), system.precondition, theta, reduction)
 
     def load(self, target: Array) -> Array:
         return self.weight * target
@@ -96,7 +100,7 @@ def _design(kernel: Kernel, data: Data) -> Design:
     return TiledDesign(features.reshape(len(data.tiles.task), -1, features.shape[1]), data.tiles, data.y.shape)
 
 
-def _conjugate_gradients(operator: Callable, precondition: Callable, right: Weights, reduction: float) -> Weights:
+def _conjugate_gradients(operator: Callable, precondition: Callable, right: Weights, reduction: Array) -> Weights:
     """Unlike JAX's own, this stops on the preconditioned residual, which the scale of a column does not change."""
 
     def dot(first: Weights, second: Weights) -> Array:

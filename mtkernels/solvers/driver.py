@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,10 @@ from mtkernels.model import Model
 from mtkernels.solvers.blocks import blank_block
 from mtkernels.solvers.certificate import Certificate
 from mtkernels.solvers.problem import Iterate, Problem
+
+
+def default_tol(dtype: Any) -> float:
+    return 1e-6 if dtype == jnp.float64 else 1e-3
 
 
 class Stop(Node):

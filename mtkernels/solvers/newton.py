@@ -7,17 +7,21 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from mtkernels._precision import tiny
 from mtkernels._pytree import Array, add_scaled
 from mtkernels.gram.base import System, Theta
 from mtkernels.losses import Curvature
 from mtkernels.model import Model
-from mtkernels.solvers.certificate import certify
-from mtkernels.solvers.driver import Progress, Solver, Stop
+from mtkernels.solvers.certificate import certify, objective
+from mtkernels.solvers.driver import Progress, Solver, Stop, default_tol
 from mtkernels.solvers.problem import Iterate, Problem
 
 
 class Newton(Solver):
-    """Newton's method with a line search. It solves the squared loss to rounding, whatever `tol`."""
+    """Newton's method with a line search.
+
+    It solves the squared loss to rounding. Only conjugate gradients stop short, at a `tol` looser than the default.
+    """
 
     default_steps: ClassVar[int] = 200
 
@@ -31,7 +35,8 @@ class Newton(Solver):
         gram, loss = problem.gram, problem.loss
         zero = self.blank(problem)
         if loss.quadratic:
-            stop, constant = stop.replace(tol=0.0), linearised(problem, zero.values)
+            rough = gram.matrix_free & (stop.tol > default_tol(gram.y.dtype))
+            stop, constant = stop.replace(tol=jnp.where(rough, stop.tol, 0)), linearised(problem, zero.values)
 
         def step(state: tuple[Iterate, Array, Progress]) -> tuple[Iterate, Array, Progress]:
             # The loss is expanded around `anchor`: the point itself, or at first the warm start's values.
@@ -39,7 +44,8 @@ class Newton(Solver):
             curvature, system = constant if loss.quadratic else linearised(problem, anchor)
             c = problem.coefficients(loss.pull(gram.y, anchor))
             c += curvature.colour(curvature.whiten(anchor - point.values)) / (2 * problem.lam)
-            direction = gram.solve(system, add_scaled(gram.represent(c), -1, point.theta))
+            residual = add_scaled(gram.represent(c), -1, point.theta)
+            direction = gram.solve_roughly(system, residual, _reduction(problem, point, residual, stop.tol))
             theta = add_scaled(
                 point.theta, 1.0 if loss.quadratic else _step_length(problem, point, direction), direction
             )
@@ -58,6 +64,13 @@ def linearised(problem: Problem, values: Array) -> tuple[Curvature, System]:
     if problem.loss.quadratic and gram.metric_is_weight:
         return curvature, gram.factor(1 / problem.lam)
     return curvature, gram.factor(1 / (2 * problem.lam), curvature)
+
+
+def _reduction(problem: Problem, point: Iterate, residual: Theta, tol: Array) -> Array:
+    """How far to shrink the residual. λ‖residual‖² is the absolute gap, and only a quadratic is solved in one step."""
+    gap = problem.lam * problem.gram.norm(residual)
+    enough = 0.3 * jnp.sqrt(tol * objective(problem, point) / (gap + tiny(gap)))
+    return jnp.clip(enough, 0 if problem.loss.quadratic else 0.01, 0.3)
 
 
 def _step_length(problem: Problem, point: Iterate, direction: Theta) -> Array:
