@@ -11,8 +11,8 @@ from experiments.benchmarks.sweeps import Split, first_tasks, wide_error
 from mtkernels import datasets, kernels, priors, recipes, structures
 from mtkernels.datasets import Dataset
 
-# In log evidence. The peer stops after at most 60 steps.
-_TOL = 0.05
+# In log evidence. Like the peer, with its 60 steps, we stop short of the peak: the test error is no better there.
+_TOL = 1.0
 
 
 def _coregionalised(lengthscale: np.ndarray, L: np.ndarray, v: np.ndarray) -> mtk.Model:
@@ -25,7 +25,7 @@ def _tuned_outputs(train: Dataset, X_new: np.ndarray, lengthscale: float, rank: 
     data, T = mtk.Data.from_wide((train.X - shift) / scale, (train.y - level) / spread), train.y.shape[1]
     # One length scale first: freed from the start, they can settle on a lower peak of the evidence.
     start = {"L": mtk.free(np.eye(T, rank) + 0.5), "v": np.ones(T), "noise": np.full(T, 0.1)}
-    best = mtk.tune(_coregionalised, data, lengthscale=lengthscale, tol=1.0, **start).best
+    best = mtk.tune(_coregionalised, data, lengthscale=lengthscale, tol=_TOL, **start).best
     start = best | {"L": mtk.free(best["L"]), "lengthscale": np.full(len(scale), best["lengthscale"])}
     tuned = mtk.tune(_coregionalised, data, tol=_TOL, **start)
     return level + spread * mtk.predict(tuned.fit, (X_new - shift) / scale)
