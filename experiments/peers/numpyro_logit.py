@@ -3,6 +3,7 @@
 Each person's weights are normal, with a learned mean and a learned full covariance over features.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -29,14 +30,13 @@ def fit(
     warmup: int = 400,
     draws: int = 500,
     chains: int = 2,
-    chain_method: str = "sequential",
     target_accept: float = 0.8,
     seed: int = 0,
 ) -> Posterior:
     """Sample given X of shape (questions, options, d). People may answer different numbers of questions.
 
-    The priors suit features of about unit size. Precision follows JAX's x64 flag, and
-    `chain_method="parallel"` needs a JAX device for each chain.
+    The priors suit features of about unit size. Precision follows JAX's x64 flag. Chains run in turn, and
+    the sampler is compiled once for each shape of data and length of chain.
     """
     # Choices say nothing about directions in which a question's options never differ, such as the sum of a
     # one-hot attribute. Left in, those would wander under the prior and spoil R-hat.
@@ -44,23 +44,16 @@ def fit(
     spread, directions = np.linalg.eigh(differences.T @ differences)
     blind = directions[:, spread < 1e-10 * spread.max()]
 
-    sampler = MCMC(
-        # The default start is a nearly singular correlation matrix, at which a chain can stick.
-        NUTS(_model, target_accept_prob=target_accept, init_strategy=init_to_median),
-        num_warmup=warmup,
-        num_samples=draws,
-        num_chains=chains,
-        chain_method=chain_method,
-        progress_bar=False,
-    )
-    sampler.run(jax.random.key(seed), *_by_person(X, choice, task), extra_fields=("diverging",))
-    sampled = np.asarray(sampler.get_samples(group_by_chain=True)["weights"], float)
+    people = _by_person(X, choice, task)
+    keys = jax.random.split(jax.random.key(seed), chains)
+    weights, diverging = zip(*(_chain(key, *people, warmup, draws, target_accept) for key in keys), strict=True)
+    sampled = np.array(weights, float)
     sampled = sampled - sampled @ blind @ blind.T
     return Posterior(
         weights=sampled.mean(axis=(0, 1)),
         draws=np.concatenate(sampled),
         r_hat=float(np.nanmax(split_gelman_rubin(sampled))),
-        divergences=int(sampler.get_extra_fields()["diverging"].sum()),
+        divergences=int(np.sum(diverging)),
     )
 
 
@@ -70,6 +63,17 @@ def probabilities(posterior: Posterior, X: np.ndarray, task: np.ndarray) -> np.n
     for weights in posterior.draws:
         total += softmax(np.einsum("qod,qd->qo", X, weights[task]), axis=-1)
     return total / len(posterior.draws)
+
+
+@partial(jax.jit, static_argnames=["warmup", "draws", "target_accept"])
+def _chain(
+    key: jax.Array, X: jax.Array, chosen: jax.Array, warmup: int, draws: int, target_accept: float
+) -> tuple[jax.Array, jax.Array]:
+    # The default start is a nearly singular correlation matrix, at which a chain can stick.
+    kernel = NUTS(_model, target_accept_prob=target_accept, init_strategy=init_to_median)
+    sampler = MCMC(kernel, num_warmup=warmup, num_samples=draws, progress_bar=False)
+    sampler.run(key, X, chosen, extra_fields=("diverging",))
+    return sampler.get_samples()["weights"], sampler.get_extra_fields()["diverging"]
 
 
 def _by_person(X: np.ndarray, choice: np.ndarray, task: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
