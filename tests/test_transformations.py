@@ -120,6 +120,7 @@ def test_a_grid_is_indexed_like_an_array(grid):
     assert "6 of 6 converged" in repr(grid)
     with pytest.raises(IndexError):
         grid[3]
+    assert jax.vmap(lambda i: grid[i, 0].converged)(np.array([-1, 2, 3])).tolist() == [True, True, False]
 
 
 def test_a_grid_of_one_keeps_its_axes():

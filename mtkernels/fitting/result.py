@@ -130,9 +130,14 @@ class Fit(Node):
         if not self.shape:
             raise TypeError("this is one fit, not a grid of fits")
         positions = np.indices(self.shape)
-        # NumPy raises on an index out of range, where JAX would clamp it.
-        chosen = tuple((axis if is_concrete(key) else jnp.asarray(axis))[key] for axis in positions)
-        picked = jax.tree.map(lambda leaf: (leaf if is_concrete(key) else jnp.asarray(leaf))[chosen], self._per_point())
+        # JAX would clamp an index out of range. NumPy raises, and a traced one gives `converged=False`.
+        if is_concrete(key):
+            chosen = tuple(axis[key] for axis in positions)
+            picked = jax.tree.map(lambda leaf: leaf[chosen], self._per_point())
+        else:
+            chosen = tuple(jnp.asarray(axis).at[key].get(mode="fill", fill_value=-1) for axis in positions)
+            picked = jax.tree.map(lambda leaf: jnp.asarray(leaf)[chosen], self._per_point())
+            picked = picked.replace(converged=picked.converged & (chosen[0] >= 0))
         return picked.replace(inputs=self.inputs) if self._inputs_stored_once else picked
 
     def __len__(self) -> int:
