@@ -65,3 +65,15 @@ def test_working_sets_refuse_other_models_by_name():
             mtk.Data.from_long(X, y, task),
             solver=solvers.WorkingSet(),
         )
+
+
+def test_conjugate_gradients_on_a_table_with_gaps_survive_weak_regularisation():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(151, 3))
+    Y = np.sin(X) @ random.normal(size=(3, 10)) + 0.1 * random.normal(size=(151, 10))
+    Y[random.random(Y.shape) < 0.2] = np.nan
+    fit = mtk.fit(mtk.Model(kernels.RBF(2.0) * structures.SharedMean(1e-3), lam=1e-3), mtk.Data.from_wide(X, Y))
+    row, task = np.nonzero(~np.isnan(Y))
+    G = np.exp(-np.sum((X[row, None] - X[row]) ** 2, axis=2) / 8) * (1e3 + (task[:, None] == task))
+    c = np.linalg.solve(G + 1e-3 * np.eye(len(G)), Y[row, task])
+    assert fit.objective == pytest.approx(1e-3 * c @ Y[row, task], rel=1e-7)

@@ -125,7 +125,14 @@ class DenseGram(Gram):
         return CholeskySystem(curvature, Cholesky.of(add_diagonal(whitened, 1.0), invert=repeated), rows)
 
     def solve(self, system: KernelSystem, theta: Array) -> Array:
-        return theta - _through(system, self.values(theta))
+        H = system.curvature
+        if H.probabilities is not None:
+            return theta - _through(system, self.values(theta))
+        # Where the curvature is strong that difference would cancel, so there θ is divided by R instead.
+        largest = sum(k * jnp.max(A.variances()) for k, A in zip(self.largest, self.tasks, strict=True))
+        strong = H.root**2 * largest > 1
+        rest, whitened = jnp.where(strong, 0, theta), jnp.where(strong, theta / jnp.where(strong, H.root, 1), 0)
+        return rest + H.colour(system.inverse(whitened - H.whiten(self.values(rest))))
 
     def load(self, target: Array) -> Array:
         return target
