@@ -30,7 +30,7 @@ def number(rule: Callable[[Array], Condition], *, default: Any = dataclasses.MIS
     return dataclasses.field(default=default, metadata={"rule": rule, "ndim": ndim})
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, number))
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, number, dataclasses.field))
 class Node:
     """Subclasses become frozen dataclasses and pytrees; fields are leaves unless marked `static`."""
 
@@ -72,7 +72,7 @@ class Node:
         return changed
 
     def __repr__(self) -> str:
-        shown = (f"{field.name}={brief(getattr(self, field.name))}" for field in _fields(self))
+        shown = (f"{field.name}={brief(getattr(self, field.name))}" for field in _fields(self) if field.repr)
         return f"{type(self).__name__}({', '.join(shown)})"
 
 

@@ -53,6 +53,8 @@ class Data(Node):
     names: Names
     # Wide data whose weights are known to be equal across each row.
     complete: bool = static(default=False)
+    # From `pairwise`: so many neighbouring rows restate one answer, and must share a fold.
+    rows_per_question: int = static(default=1)
 
     @staticmethod
     def from_long(X: Any, y: Any, task: Any, weight: Any = None) -> Data:
@@ -135,9 +137,8 @@ class Data(Node):
         X = xp.concatenate([differences, -differences], axis=1).reshape(-1, d)
         y = np.tile(np.repeat(np.array([1, -1], X.dtype), options - 1), n)
         rows = 2 * (options - 1)
-        return _assemble(
-            X, y, xp.repeat(self.weight, rows), np.repeat(np.asarray(untraced(self.task, "task")), rows), self.names
-        )
+        task = np.repeat(np.asarray(untraced(self.task, "task")), rows)
+        return _assemble(X, y, xp.repeat(self.weight, rows), task, self.names).replace(rows_per_question=rows)
 
     def with_weight(self, weight: Any) -> Data:
         """The same data with each weight multiplied by `weight`; 0 holds an entry out."""
@@ -183,7 +184,7 @@ class Data(Node):
 
     def unnamed(self) -> Data:
         """The numbers alone, to pass to compiled code."""
-        return self.replace(names=None)
+        return self.replace(names=None, rows_per_question=1)
 
     def conditions(self) -> Iterator[Condition]:
         stored = self.X.values if isinstance(self.X, SparseRows) else self.X

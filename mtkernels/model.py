@@ -11,6 +11,7 @@ from mtkernels import _rules
 from mtkernels._precision import cast, precise
 from mtkernels._pytree import Array, Node, brief, is_number, kind_of, number
 from mtkernels.kernels import Kernel
+from mtkernels.labels import Labels
 from mtkernels.losses import Loss, Squared
 from mtkernels.penalties import Penalty
 from mtkernels.task_matrix import TaskMatrix
@@ -22,6 +23,9 @@ class Structure(Node):
     def factored(self, n_tasks: int) -> TaskMatrix:
         """The given part of A."""
         raise NotImplementedError(f"{type(self).__name__} must define `factored`")
+
+    def check_order(self, tasks: Labels) -> None:
+        """Raise if the structure is known to list these tasks in another order."""
 
     @property
     def learned(self) -> Penalty | None:

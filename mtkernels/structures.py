@@ -6,6 +6,7 @@ of `data.tasks`. In the formulas, f̄ is a mean of task functions.
 
 from __future__ import annotations
 
+from dataclasses import field, fields
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ import numpy as np
 from mtkernels import _rules
 from mtkernels._linalg import eigen_map, matrix_root, root, without_noise
 from mtkernels._pytree import Array, brief, number, static
-from mtkernels.labels import encode
+from mtkernels.labels import Labels, encode
 from mtkernels.model import Structure
 from mtkernels.penalties import Penalty
 from mtkernels.task_matrix import TaskMatrix
@@ -45,6 +46,31 @@ def _check_size(structure: Structure, size: int, n_tasks: int, expected: str) ->
         )
 
 
+class _PerTask(Structure):
+    """A structure whose first field lists something for each task."""
+
+    # That field's pandas index, which must not contradict the data's order of tasks.
+    listed: Labels | None = field(default=None, kw_only=True, repr=False, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        first = getattr(self, next(each.name for each in fields(self) if not each.kw_only))
+        tables = [table for table in (first if isinstance(first, list | tuple) else [first]) if hasattr(table, "iloc")]
+        if tables and type(tables[0].index).__name__ != "RangeIndex":
+            object.__setattr__(self, "listed", Labels(tables[0].index))
+        self._code_labels()
+        super().__post_init__()
+
+    def _code_labels(self) -> None:
+        """Replace group labels by their codes."""
+
+    def check_order(self, tasks: Labels) -> None:
+        if self.listed is not None and self.listed != tasks and set(self.listed.values) == set(tasks.values):
+            raise ValueError(
+                f"{type(self).__name__} lists the tasks as {self.listed!r} but the data has them as {tasks!r}: "
+                "reorder it with `.loc[data.tasks]` (on both axes), or pass `.to_numpy()` if the order is right"
+            )
+
+
 class Independent(Structure):
     """A = I: each task is fitted alone."""
 
@@ -70,7 +96,7 @@ class SharedMean(Structure):
         return TaskMatrix(n_tasks, diagonal=jnp.ones(n_tasks), common=1 / self.mu)
 
 
-class Diagonal(Structure):
+class Diagonal(_PerTask):
     """A = diag(variances): independent tasks, each with its own scale. A zero leaves a task out of the term."""
 
     variances: Array = number(_rules.non_negative, ndim=(1,))
@@ -80,7 +106,7 @@ class Diagonal(Structure):
         return TaskMatrix(n_tasks, diagonal=self.variances)
 
 
-class Fixed(Structure):
+class Fixed(_PerTask):
     """Any positive semi-definite T×T matrix A."""
 
     A: Array = number(_rules.covariance, ndim=(2,))
@@ -94,7 +120,7 @@ class OutputMetric(Fixed):
     """A = Θ, the structure that a metric Θ on the outputs states."""
 
 
-class OutputMap(Structure):
+class OutputMap(_PerTask):
     """A = LL': the tasks are the image, under the T×r matrix L, of r independent functions."""
 
     L: Array = number(_rules.finite, ndim=(2,))
@@ -130,16 +156,15 @@ def _membership(codes: tuple[int, ...], dtype: Any) -> Array:
     return jax.nn.one_hot(np.array(codes), max(codes) + 1, dtype=dtype)
 
 
-class Groups(Structure):
+class Groups(_PerTask):
     """The cost ridge·Σ‖f_t‖² + strength·Σ‖f_t − f̄ of its group‖², with a group label per task."""
 
     labels: Any = static()
     ridge: Array = number(_rules.positive, default=1.0)
     strength: Array = number(_rules.non_negative, default=1.0)
 
-    def __post_init__(self) -> None:
+    def _code_labels(self) -> None:
         object.__setattr__(self, "labels", _group_codes(self.labels))
-        super().__post_init__()
 
     def factored(self, n_tasks: int) -> TaskMatrix:
         _check_size(self, len(self.labels), n_tasks, "T labels")
@@ -151,7 +176,7 @@ class Groups(Structure):
         return f"Groups(<{max(self.labels) + 1} groups>, ridge={brief(self.ridge)}, strength={brief(self.strength)})"
 
 
-class Hierarchy(Structure):
+class Hierarchy(_PerTask):
     """Nested groups: each level adds its variance wherever two tasks share a group.
 
     `levels` holds a label per task for each level, coarsest first; a label is read within its
@@ -161,14 +186,13 @@ class Hierarchy(Structure):
     levels: Any = static()
     variances: Array = number(_rules.non_negative, default=1.0, ndim=(0, 1))
 
-    def __post_init__(self) -> None:
+    def _code_labels(self) -> None:
         codes = [_group_codes(level) for level in self.levels]
         if len(set(map(len, codes))) != 1:
             raise ValueError("Hierarchy: levels must be one or more lists, each with a label per task")
         paths = (list(zip(*codes[: depth + 1], strict=True)) for depth in range(len(codes)))
         object.__setattr__(self, "levels", tuple(map(_group_codes, paths)))
-        super().__post_init__()
-        if self.variances.shape not in ((), (len(codes),)):
+        if np.shape(self.variances) not in ((), (len(codes),)):
             raise ValueError(f"Hierarchy: variances must be one number, or {len(codes)}, one a level")
 
     def factored(self, n_tasks: int) -> TaskMatrix:
@@ -181,7 +205,7 @@ class Hierarchy(Structure):
         return f"Hierarchy(<{len(self.levels)} levels>, variances={brief(self.variances)})"
 
 
-class Graph(Structure):
+class Graph(_PerTask):
     """The cost ridge·Σ‖f_t‖² + strength·Σ W_ab‖f_a − f_b‖² over the edges a < b of the adjacency matrix W."""
 
     adjacency: Array = number(_rules.adjacency, ndim=(2,))

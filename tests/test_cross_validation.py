@@ -229,3 +229,10 @@ def test_unseen_tasks_need_a_shared_part_and_tracing_is_refused():
         mtk.cross_validate(mtk.Model(kernels.Linear() * structures.Independent()), LONG, 3, hold_out="tasks")
     with pytest.raises(TypeError, match="cannot be traced"):
         jax.jit(lambda mu: mtk.cross_validate(linear, LONG, mu=mu).scores)(1.0)
+
+
+def test_the_pairwise_rows_of_a_question_share_a_fold():
+    data = mtk.datasets.conjoint(3, n_questions=4).split(0)[0].data().pairwise()
+    folds = mtk.cross_validate(mtk.svm.classifier(), data, folds=4, tol=1e-3).folds.reshape(3, 4, 6)
+    assert (folds == folds[..., :1]).all()
+    assert np.sort(folds[..., 0]).tolist() == [[0, 1, 2, 3]] * 3

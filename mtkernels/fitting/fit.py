@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtkernels._precision import cast, precise
-from mtkernels._pytree import Array, Node, all_conditions_hold, choose, form, is_concrete, is_number
+from mtkernels._pytree import Array, Node, all_conditions_hold, choose, form, is_concrete, is_number, nodes
 from mtkernels._warnings import ConvergenceWarning, warn
 from mtkernels.data import Data
 from mtkernels.fitting.derivatives import solve
@@ -19,7 +19,7 @@ from mtkernels.fitting.sparse import hashed_term
 from mtkernels.fitting.targets import for_loss
 from mtkernels.gram import Gram, build_gram
 from mtkernels.kernels import Hashed
-from mtkernels.model import Model
+from mtkernels.model import Model, Structure
 from mtkernels.solvers.block_coordinate import BlockCoordinate
 from mtkernels.solvers.default import default_solver
 from mtkernels.solvers.driver import Solver, Stop, default_tol
@@ -69,6 +69,9 @@ def checked(model: Model, data: Data) -> Model:
     for penalty in model.penalties:
         if penalty is not None:
             penalty.check(data.n_tasks)
+    for part in nodes(model):
+        if isinstance(part, Structure):
+            part.check_order(data.names.tasks)
     return cast(model, data.y.dtype)
 
 

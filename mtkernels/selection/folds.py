@@ -26,6 +26,10 @@ class Folds:
     def of(folds: Any, data: Data, *, hold_out: str = "rows", stratify: bool = False, seed: int = 0) -> Folds:
         if hold_out not in ("rows", "tasks"):
             raise ValueError(f'hold_out must be "rows" or "tasks"; got {hold_out!r}')
+        if (k := data.rows_per_question) > 1 and hold_out == "rows" and np.ndim(folds) == 0:
+            firsts = {name: getattr(data, name)[::k] for name in ("X", "y", "weight", "task")}
+            questions = Folds.of(folds, data.replace(**firsts, rows_per_question=1), seed=seed)
+            return Folds(np.repeat(questions.ids, k), of_tasks=False)
         of_tasks, observed = hold_out == "tasks", np.asarray(data.weight) > 0
         units = task_of_entries(data) if of_tasks else np.indices(observed.shape)[0]
         used = np.bincount(units[observed], minlength=data.n_tasks if of_tasks else len(observed)) > 0
