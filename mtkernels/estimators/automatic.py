@@ -130,7 +130,8 @@ class _Stages:
 
     def climb(self, values: Values, steps: int | None = None, *, correlated: bool = False) -> Optimum:
         """To the top, or for so many steps."""
-        start, tol = family.parameters(values, correlated=correlated), 0.1 + 3e-5 * self.sample.entries.sum()
+        start = family.parameters(values, self.sample, correlated=correlated)
+        tol = 0.1 + 3e-5 * self.sample.entries.sum()
         most = self.max_steps if steps is None else min(steps, self.max_steps)
         found = search(family.model, self.data, start, log_prior=family.log_prior, tol=tol, max_steps=most)
         if steps is None and found.steps == most and not found.converged:

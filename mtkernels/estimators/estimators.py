@@ -95,7 +95,10 @@ class _MultiTask(BaseEstimator):
             sample = sample.merged()
         scaled = self.standardize or self.model is None
         self._scaling = Scaling.of(sample.X, sample.weight) if scaled else Scaling.none(inputs.shape[1])
-        self._layout = None if self.model else automatic.Layout.of(replace(sample, X=self._scaling(sample.X)))
+        self._layout = None
+        if self.model is None:
+            self._scaling = self._scaling.sparing_indicators(sample.X)
+            self._layout = automatic.Layout.of(replace(sample, X=self._scaling(sample.X)))
         sample = replace(sample, X=self._arranged(sample.X))
         self._probes = sample.at_most(_PROBES).X
         return sample

@@ -79,9 +79,14 @@ class Paced(priors.Parameter):
         return self.parameter.at(self.pace * z)
 
 
-def parameters(values: Values, *, correlated: bool) -> dict[str, Any]:
+def parameters(values: Values, sample: Sample, *, correlated: bool) -> dict[str, Any]:
     """The priors, starting at these values. Correlations stay where they are unless `correlated`."""
     across_tasks = _OUTPUT_SPREAD if "outputs" in values else np.hypot(_TASK_SPREAD, values.get("unevenness", 0.0))
+
+    shrinkage = 1.0
+    if "noise" in values and "own_linear" in values:
+        # The fewer rows a task has for each slope, the more a covariance of slopes overfits.
+        shrinkage = float(np.clip(n_varying(sample) * sample.n_tasks / sample.entries.sum(), 0.3, 2))
 
     def prior(name: str, value: Array) -> Any:
         if name in _CONSTANTS:
@@ -90,7 +95,7 @@ def parameters(values: Values, *, correlated: bool) -> dict[str, Any]:
             return priors.Normal(value)
         spread = _SPREADS.get(name, across_tasks)
         if np.ndim(value) == 2:
-            return priors.Covariance(value, 1.0 if correlated else np.inf, spread)
+            return priors.Covariance(value, shrinkage if correlated else np.inf, spread)
         if np.ndim(value) == 0:
             return value
         similar = priors.Similar(value, spread)

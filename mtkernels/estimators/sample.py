@@ -95,6 +95,12 @@ class Scaling:
     def none(n_columns: int) -> Scaling:
         return Scaling(np.zeros(n_columns), np.ones(n_columns), np.ones(n_columns, bool))
 
+    def sparing_indicators(self, values: np.ndarray) -> Scaling:
+        """Columns of two values get a step of 2 between them, or a rare category would count for most."""
+        low, high = values.min(axis=0), values.max(axis=0)
+        indicator = ((values == low) | (values == high)).all(axis=0) & self.varies
+        return replace(self, deviation=np.where(indicator, (high - low) / 2, self.deviation))
+
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return (values - self.mean) / self.deviation * self.varies
 

@@ -132,6 +132,13 @@ def condition(model: Model, data: Data, noise: Array | None, start: Array | None
     return _correlated(model, data, relative) if correlated else _independent(model, data, relative)
 
 
+def evidence_of(found: Conditioned, model: Model, data: Data, noise: Array | None) -> Array:
+    if not model.loss.quadratic:
+        return -found.misfit - found.logdet / 2
+    level = found.noise_level(data, noise)
+    return -(found.misfit / level + found.logdet + jnp.sum(data.weight) * jnp.log(2 * np.pi * level)) / 2
+
+
 def has_few_features(model: Model, data: Data) -> bool:
     """Whether the first term is quicker to handle through its features than through its kernel matrix."""
     width = model.kernels[0].n_features(data.X.shape[-1])

@@ -23,7 +23,7 @@ from mtkernels._precision import cast, epsilon, precise
 from mtkernels._pytree import Array, Node, as_number, is_concrete, nodes
 from mtkernels.data import Data
 from mtkernels.fitting.fit import fit as fit_model
-from mtkernels.fitting.gaussian import condition
+from mtkernels.fitting.gaussian import condition, evidence_of
 from mtkernels.fitting.predict import read_query
 from mtkernels.fitting.result import Fit, FittedTerm
 from mtkernels.kernels import Hashed, Kernel, Precomputed
@@ -31,7 +31,6 @@ from mtkernels.labels import Labels, encode, show
 from mtkernels.losses import Choice, Curvature, Logistic, Loss, Squared
 from mtkernels.model import Model, MultiTaskKernel, Structure, Term
 from mtkernels.penalties.features import FeatureVariances
-from mtkernels.selection.evidence import evidence_of
 from mtkernels.task_matrix import LearnedMatrix, TaskMatrix
 
 # In A's new row, directions of the functions this much weaker than the strongest count for little.

@@ -12,7 +12,8 @@ from mtkernels._precision import precise
 from mtkernels._pytree import Array, all_conditions_hold, is_concrete
 from mtkernels._warnings import ConvergenceWarning, warn
 from mtkernels.data import Data
-from mtkernels.fitting.gaussian import Conditioned, condition, noise_is_valid, prepared
+from mtkernels.fitting.gaps import condition_for_evidence, with_gaps_listed
+from mtkernels.fitting.gaussian import evidence_of, noise_is_valid, prepared
 from mtkernels.model import Model
 
 
@@ -29,7 +30,8 @@ def log_evidence(model: Model, data: Data, *, noise: Any = None) -> Array:
             evidence. It can also be a variance per task, or for wide data a T×T covariance across
             outputs, and σ² is then the mean of the variances.
     """
-    value = _log_evidence(*prepared(model, data, noise))
+    model, data, noise = prepared(model, data, noise)
+    value = _log_evidence(model, with_gaps_listed(model, data), noise)
     if is_concrete(value) and np.isnan(value):
         warn("the evidence broke down. Scale the inputs and targets, raise lam, or use float64.", ConvergenceWarning)
     return value
@@ -38,11 +40,4 @@ def log_evidence(model: Model, data: Data, *, noise: Any = None) -> Array:
 @jax.jit
 def _log_evidence(model: Model, data: Data, noise: Array | None) -> Array:
     valid = all_conditions_hold((model, data)) & (True if noise is None else noise_is_valid(noise))
-    return jnp.where(valid, evidence_of(condition(model, data, noise), model, data, noise), jnp.nan)
-
-
-def evidence_of(found: Conditioned, model: Model, data: Data, noise: Array | None) -> Array:
-    if not model.loss.quadratic:
-        return -found.misfit - found.logdet / 2
-    level = found.noise_level(data, noise)
-    return -(found.misfit / level + found.logdet + jnp.sum(data.weight) * jnp.log(2 * np.pi * level)) / 2
+    return jnp.where(valid, evidence_of(condition_for_evidence(model, data, noise), model, data, noise), jnp.nan)

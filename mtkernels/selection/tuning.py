@@ -17,14 +17,14 @@ from mtkernels._pytree import Array, Node, brief, form, is_concrete, static
 from mtkernels._warnings import ConvergenceWarning, warn
 from mtkernels.data import Data, Names
 from mtkernels.fitting.fit import checked, fit
-from mtkernels.fitting.gaussian import condition, prepared, with_noise_as_targets, with_noise_as_weights
+from mtkernels.fitting.gaps import condition_for_evidence, with_gaps_listed
+from mtkernels.fitting.gaussian import condition, evidence_of, prepared, with_noise_as_targets, with_noise_as_weights
 from mtkernels.fitting.result import Fit
 from mtkernels.fitting.uncertainty import Posterior, posterior
 from mtkernels.labels import Labels
 from mtkernels.model import Model
 from mtkernels.priors import Parameter, Positive, fixed, free
 from mtkernels.selection.ascent import Point, ascend
-from mtkernels.selection.evidence import evidence_of
 from mtkernels.selection.grid import Grid
 from mtkernels.selection.leave_one_out import leave_one_out_error, require_closed_form
 
@@ -178,6 +178,7 @@ def search(
     numbers = prepared(first, data, values.get("noise"))[1]
     # Rounding in float32 would hide the last gains from the line search.
     numbers = numbers.replace(**cast({"X": numbers.X, "y": numbers.y, "weight": numbers.weight}, np.float64))
+    numbers = with_gaps_listed(first, numbers) if criterion == "evidence" else numbers
     problem = jax.device_put(_Problem(goal, parameters, numbers))
 
     def objective(position: np.ndarray, near: tuple) -> Point:
@@ -227,7 +228,7 @@ def _evaluate(position: Array, problem: _Problem, near: Array) -> tuple[Array, t
         # As a log likelihood, so that `tol` and the priors mean what they do for the evidence.
         value = -jnp.sum(data.weight) / 2 * jnp.log(score + tiny(score))
     else:
-        found = condition(model, data, noise, near)
+        found = condition_for_evidence(model, data, noise, near)
         value = score = evidence_of(found, model, data, noise)
         near = near if model.loss.quadratic else found.values
         noise = found.noise_level(data, None) if model.loss.quadratic and noise is None else noise
