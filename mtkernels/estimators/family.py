@@ -176,4 +176,5 @@ def _unevenness(sample: Sample) -> float:
     variances = (squares - sums**2 / counts) / (counts - 1)
     if (usable := variances > 1e-12).sum() < 2:
         return 0.0
-    return float(np.sqrt(max(np.var(np.log(variances[usable]), ddof=1) - np.mean(2 / (counts[usable] - 2)), 0)))
+    excess = np.var(np.log(variances[usable]), ddof=1) - np.mean(2 / (counts[usable] - 2))
+    return max(float(excess), 0.0) ** 0.5

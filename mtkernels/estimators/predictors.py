@@ -105,7 +105,7 @@ def _left_out(kernels: tuple, tasks: tuple, X: Array, index: Array | None) -> Ar
     def is_nystrom(part: Any) -> bool:
         return isinstance(part, Nystrom)
 
-    total = 0
+    total: Array = 0
     for kernel, A in zip(kernels, tasks, strict=True):
         exact = jax.tree.map(lambda part: part.kernel if is_nystrom(part) else part, kernel, is_leaf=is_nystrom)
         variances = (
