@@ -63,7 +63,7 @@ FAMILIES = {
         datasets.clustered_tasks,
         "Clustered",
         lambda lam, within: learned(penalties.Clustered(3, eps_within=within), lam),
-        {"lam": [1, 2, 4, 8], "within": [30, 100, 300, 1000]},
+        {"lam": [2, 4, 8, 16, 32], "within": [10, 100, 1000]},
         "pairs clustered rightly",
         cluster_agreement,
     ),
@@ -79,7 +79,7 @@ FAMILIES = {
         datasets.sparse_tasks,
         "Trace + OffDiagonalL1",
         lambda lam, l1: learned(lam * (penalties.Trace() + penalties.OffDiagonalL1(l1)), lam),
-        {"lam": [2, 3, 4.5, 7], "l1": [0.03, 0.1, 0.3]},
+        {"lam": [4.5, 7, 10, 15], "l1": [0.03, 0.1, 0.3]},
         "true pairs found",
         edges_found,
     ),
@@ -87,7 +87,7 @@ FAMILIES = {
         datasets.graph_tasks,
         "Laplacian",
         lambda lam, weight: learned(penalties.Laplacian(weight), lam),
-        {"lam": [3, 10, 30], "weight": [1, 3, 10]},
+        {"lam": [2, 5, 12], "weight": [3, 10, 30, 100]},
         "true edges found",
         edges_found,
     ),
@@ -150,7 +150,7 @@ def two_terrains(fields: Dataset) -> Any:
         return mtk.Model(slopes + kernels.Constant(10.0) * structures.Independent(), losses.Logistic(), lam)
 
     data = mtk.Data.from_long((fields.X - fields.X.mean(axis=0)) / fields.X.std(axis=0), fields.y, fields.task)
-    return mtk.cross_validate(model, data, folds=3, tol=_TOL, lam=[0.1, 0.3, 1, 3], within=[30, 300, 3000])
+    return mtk.cross_validate(model, data, folds=3, tol=_TOL, lam=[0.03, 0.1, 0.3, 1, 3], within=[30, 300, 3000])
 
 
 def landmine(run: Run) -> dict[str, Any]:
