@@ -1,6 +1,7 @@
 """The experiments `structure`, `applications` and `rivals`, at tiny sizes."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from sklearn.ensemble import GradientBoostingRegressor
 from experiments import structure
 from experiments.applications import drift, ranking, spam, transfer
 from experiments.applications.summary import summarise
+from experiments.rivals import contest, methods, problems
 from experiments.runner import Run
 from mtkernels import datasets, penalties, structures
 
@@ -77,3 +79,30 @@ def test_transfer_helps_a_related_task_more_than_an_unrelated_one():
 def test_errors_are_paired_with_the_first_method():
     summary = summarise([{"first": 1.0, "second": 2.0}, {"first": 11.0, "second": 14.0}])
     assert summary["second"] == {"mean": 8, "paired_error": pytest.approx(1)}
+
+
+def test_a_contest_scores_times_and_pairs_its_methods(monkeypatch, tmp_path):
+    tasks = datasets.clustered_tasks(6, 10, n_clusters=1, spread=0.1)
+    tasks = replace(tasks, splits=[tasks.splits[0], tasks.splits[0][::-1]])
+    rivals = {"absent": ("no_such_peer", methods.trees)}
+    problem = problems.PROBLEMS["Computer"]._replace(load=lambda: tasks, rivals=rivals)
+    # The estimators have tests of their own, and compile for longer than all of this file.
+    monkeypatch.setattr(methods, "default", lambda train, test: np.sum(test.X * tasks.truth.weights[test.task], 1))
+    run = Run("rivals", tmp_path, quick=False, seed=0)
+    result = contest.contest(run, "Computer", problem)
+
+    rmse = {name: each["scores"]["RMSE"] for name, each in result["methods"].items()}
+    assert list(rmse) == ["mtkernels", "independent", "pooled"]
+    assert "no_such_peer" in run.skipped
+    assert rmse["mtkernels"]["mean"] == pytest.approx(0.5, abs=0.05)
+    assert rmse["mtkernels"]["mean"] < rmse["pooled"]["mean"] < rmse["independent"]["mean"]
+    gain = rmse["pooled"]["default_minus_this"]["difference"]
+    assert gain == pytest.approx(rmse["mtkernels"]["mean"] - rmse["pooled"]["mean"])
+
+
+def test_no_method_sees_cadmium_at_the_test_sites(real_data):
+    jura = problems.PROBLEMS["Jura"]
+    train, test = jura.split(jura.load(), 0)
+    hidden = np.isnan(train.y)
+    assert hidden.sum(axis=0).tolist() == [100, 0, 0]
+    assert_allclose(train.X[hidden[:, 0]], test.X)
