@@ -152,3 +152,12 @@ def test_your_own_function_is_tuned_and_a_hinge_has_no_probabilities():
 def test_bad_tables_are_named(task, table, y, message):
     with pytest.raises(ValueError, match=message):
         MultiTaskRegressor(task).fit(table, y)
+
+
+def test_a_curve_that_cancels_across_tasks_is_found_beside_a_shared_one():
+    rng = np.random.default_rng(0)
+    table = np.column_stack([np.arange(120) % 4, rng.uniform(-2, 2, (120, 5))])
+    truth = np.sin(3 * table[:, 1]) + np.cos(2 * table[:, 4]) * (-1) ** table[:, 0]
+    fitted = MultiTaskRegressor(0).fit(table, truth + 0.1 * rng.normal(size=120))
+    new = np.column_stack([np.zeros(50), rng.uniform(-2, 2, (50, 5))])
+    assert np.mean((fitted.predict(new) - np.sin(3 * new[:, 1]) - np.cos(2 * new[:, 4])) ** 2) < 0.03

@@ -113,12 +113,20 @@ class _Stages:
         # would by chance, and then as much as 1% less squared error.
         price = family.n_varying(self.sample) + 0.005 * self.sample.entries.sum()
         if linear is not None and _height(curved) < _height(linear) + price:
-            return self.correlated(linear)
-        found = self.correlated(self.climb(self.placed(curved.best)))
+            return self.correlated(self.coupled(linear))
+        found = self.correlated(self.coupled(self.climb(self.placed(curved.best))))
         if self.rows <= _EXACT_AT_FIRST:
             return found
         # Steps with more landmarks are dear, and values tuned for few may not suit many: keep the better.
         return max(found, self.climb(self.placed(found.best, final=True), 12_000 // self.rows), key=_height)
+
+    def coupled(self, found: Optimum) -> Optimum:
+        """With a low-rank task matrix, if that gains more than its entries would by chance."""
+        if "loadings" not in found.best:
+            return found
+        loadings = 0.3 * np.random.default_rng(0).normal(size=found.best["loadings"].shape)
+        other = self.climb(found.best | {"loadings": loadings})
+        return other if _height(other) > _height(found) + loadings.size / 2 else found
 
     def correlated(self, found: Optimum) -> Optimum:
         has_matrix = any(np.ndim(found.best.get(name, 0)) == 2 for name in ("own_linear", "outputs"))

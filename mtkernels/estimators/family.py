@@ -113,7 +113,7 @@ def linear_start(sample: Sample, *, regression: bool, own_columns: int, rank: in
         own = np.full(own_columns, variance / 2)
         values |= {"own_linear": np.diag(own) if own_columns <= 48 else own, "task_scales": np.ones(T)}
         if rank:
-            values["loadings"] = 0.3 * np.random.default_rng(0).normal(size=(T, rank))
+            values["loadings"] = np.zeros((T, rank))  # where their gradient is zero, so they stay
     elif T > 1:
         values["outputs"] = np.eye(T)
     if regression:
@@ -129,15 +129,36 @@ def curved_starts(values: Values, sample: Sample) -> Iterator[Values]:
 
     Among many irrelevant columns, alike length scales give the gradient nothing to find a curve by.
     """
-    d, order = n_varying(sample), _most_curved_first(sample)
+    d, orders = n_varying(sample), {"shared": _most_curved_first(sample)}
+    if sample.task is not None:
+        orders["own"] = _most_task_specific_first(sample)
     unexplained = np.mean(noise_variances(values["noise"])) if "noise" in values else 1.0
     for count, reach in sorted({(min(count, d), reach) for count, reach in _STARTS}):
-        lengthscale = np.full(len(order), reach * np.sqrt(d) if count == d else 5 * np.sqrt(d))
-        lengthscale[order[: int(count)]] = reach * np.sqrt(count)
         start = dict(values)
-        for side in _sides(values):
+        for side, order in orders.items():
+            lengthscale = np.full(len(order), reach * np.sqrt(d) if count == d else 5 * np.sqrt(d))
+            lengthscale[order[: int(count)]] = reach * np.sqrt(count)
             start |= {f"{side}_curve": unexplained / 2, f"{side}_lengthscale": lengthscale}
         yield start
+
+
+def _most_task_specific_first(sample: Sample) -> np.ndarray:
+    """The columns, by how much more a step function of each explains when every task has its own."""
+    assert sample.task is not None
+    y, task = sample.y[:, 0], sample.task
+
+    def explained(cells: np.ndarray, values: np.ndarray) -> float:
+        counts = np.bincount(cells)
+        return np.sum(np.bincount(cells, values) ** 2 / np.maximum(counts, 1)) - np.count_nonzero(counts) * values.var()
+
+    def told(x: np.ndarray) -> float:
+        rest = y - (np.bincount(task, y) / np.maximum(np.bincount(task), 1))[task]
+        centred = x - (np.bincount(task, x) / np.maximum(np.bincount(task), 1))[task]
+        rest -= centred * (np.bincount(task, centred * rest) / (np.bincount(task, centred**2) + 1))[task]
+        steps = np.digitize(x, np.quantile(x, [0.2, 0.4, 0.6, 0.8]))
+        return explained(5 * task + steps, rest) - explained(steps, rest)
+
+    return np.argsort([-told(x) for x in sample.X.T], kind="stable")
 
 
 def _most_curved_first(sample: Sample) -> np.ndarray:
