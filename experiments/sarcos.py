@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from sklearn.preprocessing import StandardScaler
 
 import mtkernels as mtk
@@ -117,19 +118,20 @@ def plot_times(times: list[dict[str, Any]], fixed: dict[str, int]) -> Figure:
         points = [point for point in times if point[held] == fixed[held]]
         sizes = [point[varied] for point in points]
         for name in STRUCTURES:
-            seconds = [point["methods"][name]["cpu_seconds"] for point in points]
-            ax.loglog(sizes, seconds, "o-", color=COLORS[name], label=name)
+            milliseconds = [1000 * point["methods"][name]["cpu_seconds"] for point in points]
+            ax.loglog(sizes, milliseconds, "o-", color=COLORS[name], label=name)
         ax.set(title=f"200 rows and {fixed[held]} {held}", xlabel=varied)
         ax.set_xticks(sizes, map(str, sizes))
         ax.set_xticks([], minor=True)
-    axes[0].set_ylabel("CPU seconds a fit, once compiled")
+    axes[0].set_ylabel("CPU milliseconds a fit, once compiled")
+    axes[0].yaxis.set(major_locator=LogLocator(subs=[1, 2, 5]), major_formatter="{x:g}", minor_formatter="")
     figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
 def experiment(run: Run) -> dict[str, Any]:
     """Learned task structures against independent tasks and classical multivariate regression, on SARCOS."""
-    sizes, n_repeats = (SIZES[:2], 2) if run.quick else (SIZES, 20)
+    sizes, n_repeats = (SIZES[:1], 5) if run.quick else (SIZES, 20)
     dataset, rng = mtk.datasets.sarcos(), np.random.default_rng(run.seed)
     orders = np.array([rng.permutation(len(dataset.y)) for _ in range(n_repeats)])
     table = {n_rows: compare(METHODS, dataset, orders, n_rows) for n_rows in run.each(sizes, "rows a task")}

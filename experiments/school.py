@@ -117,8 +117,10 @@ COSTLY: dict[str, Method] = {
         lambda w: w * (penalties.Trace() + penalties.OffDiagonalL1(0.03)), powers(-0.5, 2, 2), tol=1e-3
     ),
     "SparseBasis, 3": learned(partial(penalties.SparseBasis, 3), powers(0, 1.5, 2), tol=1e-2),
-    "Laplacian": learned(penalties.Laplacian, powers(-0.5, 2, 2), tol=1e-2),
+    "Laplacian": learned(penalties.Laplacian, powers(-2, 2, 2), tol=1e-2),
 }
+# Every form of model takes seconds to compile.
+NOT_QUICK = ["TraceBound", "Frobenius", "SquaredFrobenius", "Schatten, p = 1.5", "FeatureSelection", "LogDet"]
 METHODS: dict[str, Method] = {
     "multi-task SVM": partial(searched, svm.regressor, folds=3, tol=1e-3, mu=MUS, C=CS, epsilon=0.0),
     **{name: standardized(method) for name, method in (ON_STANDARD_SCALE | COSTLY).items()},
@@ -177,11 +179,12 @@ def experiment(run: Run) -> dict[str, Any]:
     dataset = mtk.datasets.school()
     splits = [dataset.split(i) for i in range(2 if run.quick else 10)]
     table = table_3(splits)
-    methods = compare(run, {name: method for name, method in METHODS.items() if name not in COSTLY}, splits)
+    left_out = [*COSTLY, *NOT_QUICK] if run.quick else COSTLY
+    methods = compare(run, {name: method for name, method in METHODS.items() if name not in left_out}, splits)
     run.save(plot(table, methods))
     results = {"splits": len(splits), "paper": PAPER, "table_3": table, "methods": methods}
     if run.quick:
-        run.skipped |= dict.fromkeys(COSTLY, "too slow for --quick")
+        run.skipped |= dict.fromkeys(left_out, "left out by --quick")
         return results
     costly = {name: METHODS[name] for name in [SHARED_MEAN, "Trace", *COSTLY]}
     few = compare(run, costly, first_schools(splits, FEW_SCHOOLS))
