@@ -55,5 +55,5 @@ def dot_plot(ax: Axes, values: Mapping[str, float], rivals: Sequence[str], digit
         ax.annotate(label, (value, row), (7, 0), textcoords="offset points", va="center", fontsize=9, color=color)
     ax.set_yticks(range(len(values)), list(values))
     ax.set_ylim(len(values) - 0.5, -0.5)
-    ax.margins(x=0.18)
+    ax.margins(x=0.25)
     ax.grid(axis="y", alpha=0.2)
