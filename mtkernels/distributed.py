@@ -17,18 +17,18 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from mtkernels._memory import refuse_if_too_large
-from mtkernels._precision import precise
-from mtkernels._pytree import choose, form
+from mtkernels._base.memory import refuse_if_too_large
+from mtkernels._base.precision import precise
+from mtkernels._base.pytree import choose, form
 from mtkernels.data import Data, Names
+from mtkernels.data.labels import Labels, encode
+from mtkernels.data.tiles import SpreadTiles, Tiles, best_height, tile_counts
 from mtkernels.fitting.fit import Job, checked, warn_unless_converged
 from mtkernels.fitting.result import Fit
 from mtkernels.fitting.targets import for_loss
-from mtkernels.labels import Labels, encode
 from mtkernels.model import Model
 from mtkernels.selection.grid import Grid, sharing_work
 from mtkernels.solvers.driver import Solver, Stop
-from mtkernels.tiles import SpreadTiles, Tiles, best_height, tile_counts
 
 __all__ = ["fit", "sweep"]
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import entr
 
-from mtkernels import _rules
-from mtkernels._linalg import safe_sqrt
-from mtkernels._precision import epsilon, precise, tiny
-from mtkernels._pytree import Array, Node, number
+from mtkernels._base import rules
+from mtkernels._base.linalg import safe_sqrt
+from mtkernels._base.precision import epsilon, precise, tiny
+from mtkernels._base.pytree import Array, Node, number
 
 __all__ = ["Choice", "EpsilonInsensitive", "Hinge", "Huber", "Logistic", "Loss", "Quantile", "Squared"]
 
@@ -114,7 +114,7 @@ class Squared(Loss):
 class Huber(Loss):
     """r² for residuals r up to `delta`, and 2δ|r| − δ² beyond."""
 
-    delta: Array = number(_rules.positive, default=1.0)
+    delta: Array = number(rules.positive, default=1.0)
     smooth: ClassVar[bool] = True
     flat_tails: ClassVar[bool] = True
 
@@ -175,7 +175,7 @@ class Hinge(PiecewiseLinear):
 class EpsilonInsensitive(PiecewiseLinear):
     """max(0, |y − f| − ε). With ε = 0 it is the absolute loss."""
 
-    epsilon: Array = number(_rules.non_negative, default=0.0)
+    epsilon: Array = number(rules.non_negative, default=0.0)
 
     def interval(self, y: Array) -> tuple[Array, Array]:
         return -1.0, 1.0
@@ -188,7 +188,7 @@ class EpsilonInsensitive(PiecewiseLinear):
 class Quantile(PiecewiseLinear):
     """max(τr, (τ − 1)r) for the residual r = y − f, which fits the quantile of `level` τ."""
 
-    level: Array = number(_rules.fraction, default=0.5)
+    level: Array = number(rules.fraction, default=0.5)
 
     def interval(self, y: Array) -> tuple[Array, Array]:
         return self.level - 1, self.level

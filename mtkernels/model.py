@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mtkernels import _rules
-from mtkernels._precision import cast, precise
-from mtkernels._pytree import Array, Node, brief, is_number, kind_of, number
+from mtkernels._base import rules
+from mtkernels._base.precision import cast, precise
+from mtkernels._base.pytree import Array, Node, brief, is_number, kind_of, number
+from mtkernels.data.labels import Labels
 from mtkernels.kernels import Kernel
-from mtkernels.labels import Labels
 from mtkernels.losses import Loss, Squared
 from mtkernels.penalties import Penalty
 from mtkernels.task_matrix import TaskMatrix
@@ -88,7 +88,7 @@ class ScaledStructure(Structure):
     """weight · A."""
 
     structure: Structure
-    weight: Array = number(_rules.non_negative)
+    weight: Array = number(rules.non_negative)
 
     def factored(self, n_tasks: int) -> TaskMatrix:
         return self.structure.factored(n_tasks).scaled(self.weight)
@@ -147,7 +147,7 @@ class Model(Node):
 
     kernel: MultiTaskKernel
     loss: Loss = Squared()
-    lam: Array = number(_rules.positive, default=1.0)
+    lam: Array = number(rules.positive, default=1.0)
 
     def __post_init__(self) -> None:
         if not isinstance(self.kernel, MultiTaskKernel):

@@ -16,10 +16,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mtkernels._lapack import eigvalsh
-from mtkernels._linalg import add_diagonal
-from mtkernels._precision import epsilon, precise
-from mtkernels._pytree import Array
+from mtkernels._base.lapack import eigvalsh
+from mtkernels._base.linalg import add_diagonal
+from mtkernels._base.precision import epsilon, precise
+from mtkernels._base.pytree import Array
 from mtkernels.losses import Loss, Squared
 from mtkernels.penalties.base import Penalty, indicator
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mtkernels import relations
-from mtkernels._optional import require
-from mtkernels._pytree import brief
+from mtkernels._base.optional import require
+from mtkernels._base.pytree import brief
 from mtkernels.fitting.result import Fit
 from mtkernels.selection.scores import CrossValidation, is_numeric
 from mtkernels.selection.sharing import Comparison

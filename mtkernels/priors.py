@@ -13,8 +13,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels import _rules
-from mtkernels._pytree import Array, Condition, Node, number
+from mtkernels._base import rules
+from mtkernels._base.pytree import Array, Condition, Node, number
 
 __all__ = ["Covariance", "LogNormal", "Normal", "Parameter", "Similar", "fixed", "free"]
 
@@ -39,7 +39,7 @@ class Parameter(Node):
 class Free(Parameter):
     """Any real values, with no prior."""
 
-    start: Array = number(_rules.finite, ndim=_ANY_RANK)
+    start: Array = number(rules.finite, ndim=_ANY_RANK)
 
     def at(self, z: Array) -> tuple[Array, Array]:
         return self.start + z.reshape(self.start.shape), 0.0
@@ -48,7 +48,7 @@ class Free(Parameter):
 class Positive(Parameter):
     """Positive values, with no prior."""
 
-    start: Array = number(_rules.positive, ndim=_ANY_RANK)
+    start: Array = number(rules.positive, ndim=_ANY_RANK)
 
     def at(self, z: Array) -> tuple[Array, Array]:
         return self.start * jnp.exp(z.reshape(self.start.shape)), 0.0
@@ -57,7 +57,7 @@ class Positive(Parameter):
 class Held(Parameter):
     """A value that is passed on as it is."""
 
-    start: Array = number(_rules.finite, ndim=_ANY_RANK)
+    start: Array = number(rules.finite, ndim=_ANY_RANK)
 
     @property
     def size(self) -> int:
@@ -80,9 +80,9 @@ def fixed(value: Any) -> Parameter:
 class Normal(Parameter):
     """Real values, each normal with this `mean` and standard deviation `spread`."""
 
-    start: Array = number(_rules.finite, ndim=_ANY_RANK)
-    spread: Array = number(_rules.positive, default=1.0, ndim=_ANY_RANK)
-    mean: Array = number(_rules.finite, default=0.0, ndim=_ANY_RANK)
+    start: Array = number(rules.finite, ndim=_ANY_RANK)
+    spread: Array = number(rules.positive, default=1.0, ndim=_ANY_RANK)
+    mean: Array = number(rules.finite, default=0.0, ndim=_ANY_RANK)
 
     def at(self, z: Array) -> tuple[Array, Array]:
         value = self.start + self.spread * z.reshape(self.start.shape)
@@ -95,9 +95,9 @@ class LogNormal(Parameter):
     The median is the start unless given.
     """
 
-    start: Array = number(_rules.positive, ndim=_ANY_RANK)
-    spread: Array = number(_rules.positive, default=1.0, ndim=_ANY_RANK)
-    median: Array = number(_rules.positive, default=None, ndim=_ANY_RANK)
+    start: Array = number(rules.positive, ndim=_ANY_RANK)
+    spread: Array = number(rules.positive, default=1.0, ndim=_ANY_RANK)
+    median: Array = number(rules.positive, default=None, ndim=_ANY_RANK)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "median", self.start if self.median is None else self.median)
@@ -114,8 +114,8 @@ class Similar(Parameter):
     Their common level is free, so this suits a noise variance per task or a length scale per feature.
     """
 
-    start: Array = number(_rules.positive, ndim=(1,))
-    spread: Array = number(_rules.positive, default=1.0)
+    start: Array = number(rules.positive, ndim=(1,))
+    spread: Array = number(rules.positive, default=1.0)
 
     def at(self, z: Array) -> tuple[Array, Array]:
         return _similar(self.start, self.spread, z)
@@ -133,9 +133,9 @@ class Covariance(Parameter):
         spread: the standard deviation of the log variances around their mean; infinity leaves them free.
     """
 
-    start: Array = number(_rules.covariance, ndim=(2,))
+    start: Array = number(rules.covariance, ndim=(2,))
     shrinkage: Array = number(lambda x: ((x >= 0).all(), "not negative"), default=1.0)
-    spread: Array = number(_rules.positive_or_infinite, default=1.0)
+    spread: Array = number(rules.positive_or_infinite, default=1.0)
 
     def __post_init__(self) -> None:
         start = np.ones(int(self.start)) if isinstance(self.start, numbers.Integral) else self.start

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mtkernels import priors
-from mtkernels._pytree import Array
+from mtkernels._base.pytree import Array
 from mtkernels.data import Data
 from mtkernels.kernels import Linear
 from mtkernels.losses import Choice

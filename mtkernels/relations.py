@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.cluster import hierarchy
 
-from mtkernels._precision import epsilon, precise
+from mtkernels._base.precision import epsilon, precise
 from mtkernels.fitting.result import Fit
 from mtkernels.penalties import Clustered, Laplacian, Penalty, SparseBasis
 from mtkernels.penalties.features import FeatureVariances

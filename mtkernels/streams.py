@@ -16,17 +16,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._inputs import as_count, as_floats, as_weights, namespace
-from mtkernels._linalg import Cholesky, add_diagonal, definite_inverse, root, without_noise
-from mtkernels._memory import refuse_if_too_large
-from mtkernels._precision import cast, epsilon, precise
-from mtkernels._pytree import Array, Node, all_conditions_hold, as_number, is_concrete, static
+from mtkernels._base.linalg import Cholesky, add_diagonal, definite_inverse, root, without_noise
+from mtkernels._base.memory import refuse_if_too_large
+from mtkernels._base.precision import cast, epsilon, precise
+from mtkernels._base.pytree import Array, Node, all_conditions_hold, as_number, is_concrete, static
 from mtkernels.data import Data, Names
+from mtkernels.data.inputs import as_count, as_floats, as_weights, namespace
+from mtkernels.data.labels import Labels, encode
 from mtkernels.fitting.fit import warn_unless_converged
 from mtkernels.fitting.predict import read_query
 from mtkernels.fitting.result import Fit, FittedTerm
 from mtkernels.fitting.transfer import with_matrices
-from mtkernels.labels import Labels, encode
 from mtkernels.model import Model
 from mtkernels.penalties.features import FeatureVariances
 from mtkernels.solvers.driver import Stop

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels import _rules
-from mtkernels._linalg import eigen_map, matrix_root, root, without_noise
-from mtkernels._pytree import Array, brief, number, static
-from mtkernels.labels import Labels, encode
+from mtkernels._base import rules
+from mtkernels._base.linalg import eigen_map, matrix_root, root, without_noise
+from mtkernels._base.pytree import Array, brief, number, static
+from mtkernels.data.labels import Labels, encode
 from mtkernels.model import Structure
 from mtkernels.penalties import Penalty
 from mtkernels.task_matrix import TaskMatrix
@@ -81,7 +81,7 @@ class Independent(Structure):
 class Common(Structure):
     """A = 11'/μ: one function for all tasks. Alone, it is the pooled model."""
 
-    mu: Array = number(_rules.positive_or_infinite, default=1.0)
+    mu: Array = number(rules.positive_or_infinite, default=1.0)
 
     def factored(self, n_tasks: int) -> TaskMatrix:
         return TaskMatrix(n_tasks, common=1 / self.mu)
@@ -90,7 +90,7 @@ class Common(Structure):
 class SharedMean(Structure):
     """A = I + 11'/μ: f_t = f₀ + g_t at the cost μ‖f₀‖² + Σ‖g_t‖². A small μ shares more."""
 
-    mu: Array = number(_rules.positive_or_infinite, default=1.0)
+    mu: Array = number(rules.positive_or_infinite, default=1.0)
 
     def factored(self, n_tasks: int) -> TaskMatrix:
         return TaskMatrix(n_tasks, diagonal=jnp.ones(n_tasks), common=1 / self.mu)
@@ -99,7 +99,7 @@ class SharedMean(Structure):
 class Diagonal(_PerTask):
     """A = diag(variances): independent tasks, each with its own scale. A zero leaves a task out of the term."""
 
-    variances: Array = number(_rules.non_negative, ndim=(1,))
+    variances: Array = number(rules.non_negative, ndim=(1,))
 
     def factored(self, n_tasks: int) -> TaskMatrix:
         _check_size(self, len(self.variances), n_tasks, "T variances")
@@ -109,7 +109,7 @@ class Diagonal(_PerTask):
 class Fixed(_PerTask):
     """Any positive semi-definite T×T matrix A."""
 
-    A: Array = number(_rules.covariance, ndim=(2,))
+    A: Array = number(rules.covariance, ndim=(2,))
 
     def factored(self, n_tasks: int) -> TaskMatrix:
         _check_size(self, len(self.A), n_tasks, "a T×T matrix")
@@ -123,7 +123,7 @@ class OutputMetric(Fixed):
 class OutputMap(_PerTask):
     """A = LL': the tasks are the image, under the T×r matrix L, of r independent functions."""
 
-    L: Array = number(_rules.finite, ndim=(2,))
+    L: Array = number(rules.finite, ndim=(2,))
 
     def factored(self, n_tasks: int) -> TaskMatrix:
         _check_size(self, len(self.L), n_tasks, "a matrix with T rows")
@@ -138,8 +138,8 @@ def _between(ridge: Array, strength: Array) -> Array:
 class Variance(Structure):
     """The cost ridge·Σ‖f_t‖² + strength·Σ‖f_t − f̄‖²."""
 
-    ridge: Array = number(_rules.positive, default=1.0)
-    strength: Array = number(_rules.non_negative, default=1.0)
+    ridge: Array = number(rules.positive, default=1.0)
+    strength: Array = number(rules.non_negative, default=1.0)
 
     def factored(self, n_tasks: int) -> TaskMatrix:
         diagonal = jnp.full(n_tasks, 1 / (self.ridge + self.strength))
@@ -160,8 +160,8 @@ class Groups(_PerTask):
     """The cost ridge·Σ‖f_t‖² + strength·Σ‖f_t − f̄ of its group‖², with a group label per task."""
 
     labels: Any = static()
-    ridge: Array = number(_rules.positive, default=1.0)
-    strength: Array = number(_rules.non_negative, default=1.0)
+    ridge: Array = number(rules.positive, default=1.0)
+    strength: Array = number(rules.non_negative, default=1.0)
 
     def _code_labels(self) -> None:
         object.__setattr__(self, "labels", _group_codes(self.labels))
@@ -184,7 +184,7 @@ class Hierarchy(_PerTask):
     """
 
     levels: Any = static()
-    variances: Array = number(_rules.non_negative, default=1.0, ndim=(0, 1))
+    variances: Array = number(rules.non_negative, default=1.0, ndim=(0, 1))
 
     def _code_labels(self) -> None:
         codes = [_group_codes(level) for level in self.levels]
@@ -208,9 +208,9 @@ class Hierarchy(_PerTask):
 class Graph(_PerTask):
     """The cost ridge·Σ‖f_t‖² + strength·Σ W_ab‖f_a − f_b‖² over the edges a < b of the adjacency matrix W."""
 
-    adjacency: Array = number(_rules.adjacency, ndim=(2,))
-    ridge: Array = number(_rules.positive, default=1.0)
-    strength: Array = number(_rules.non_negative, default=1.0)
+    adjacency: Array = number(rules.adjacency, ndim=(2,))
+    ridge: Array = number(rules.positive, default=1.0)
+    strength: Array = number(rules.non_negative, default=1.0)
 
     def factored(self, n_tasks: int) -> TaskMatrix:
         _check_size(self, len(self.adjacency), n_tasks, "a T×T adjacency matrix")

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from mtkernels import _rules
-from mtkernels._pytree import Array, Condition, as_number, is_concrete
+from mtkernels._base import rules
+from mtkernels._base.pytree import Array, Condition, as_number, is_concrete
 from mtkernels.kernels import Kernel, Linear
 from mtkernels.losses import EpsilonInsensitive, Hinge, Loss
 from mtkernels.model import Model
@@ -65,26 +65,26 @@ def from_lam(lam: Any) -> Array:
 def to_lambdas(mu: Any, C: Any, n_tasks: int) -> tuple[Array, Array]:
     """(λ₁, λ₂) = (T·lam, μ·lam)."""
     lam = to_lam(C)
-    return _checked("n_tasks", n_tasks, _rules.at_least_one) * lam, _checked_mu(mu) * lam
+    return _checked("n_tasks", n_tasks, rules.at_least_one) * lam, _checked_mu(mu) * lam
 
 
 def from_lambdas(lambda1: Any, lambda2: Any, n_tasks: int) -> tuple[Array, Array]:
     """(μ, C) = (Tλ₂/λ₁, T/2λ₁)."""
-    lam = _checked("lambda1", lambda1) / _checked("n_tasks", n_tasks, _rules.at_least_one)
-    return _checked("lambda2", lambda2, _rules.positive_or_infinite) / lam, from_lam(lam)
+    lam = _checked("lambda1", lambda1) / _checked("n_tasks", n_tasks, rules.at_least_one)
+    return _checked("lambda2", lambda2, rules.positive_or_infinite) / lam, from_lam(lam)
 
 
 def to_rhos(mu: Any, C: Any, n_tasks: int) -> tuple[Array, Array]:
     """(ρ₁, ρ₂) = lam·(μ, T)/(T + μ): the `ridge` and `strength` of `structures.Variance`, at lam = 1."""
-    lam, ratio = to_lam(C), _checked("n_tasks", n_tasks, _rules.at_least_one) / _checked_mu(mu)
+    lam, ratio = to_lam(C), _checked("n_tasks", n_tasks, rules.at_least_one) / _checked_mu(mu)
     return lam / (1 + ratio), lam * ratio / (1 + ratio)
 
 
 def from_rhos(rho1: Any, rho2: Any, n_tasks: int) -> tuple[Array, Array]:
     """(μ, C) = (Tρ₁/ρ₂, 1/2(ρ₁ + ρ₂)). With ρ₂ = 0, μ is infinite."""
-    rho1, rho2 = _checked("rho1", rho1), _checked("rho2", rho2, _rules.non_negative)
+    rho1, rho2 = _checked("rho1", rho1), _checked("rho2", rho2, rules.non_negative)
     with np.errstate(divide="ignore"):
-        return _checked("n_tasks", n_tasks, _rules.at_least_one) * rho1 / rho2, from_lam(rho1 + rho2)
+        return _checked("n_tasks", n_tasks, rules.at_least_one) * rho1 / rho2, from_lam(rho1 + rho2)
 
 
 def _model(loss: Loss, mu: Any, C: Any, kernel: Kernel | None, shared_kernel: Kernel | None) -> Model:
@@ -97,7 +97,7 @@ def _model(loss: Loss, mu: Any, C: Any, kernel: Kernel | None, shared_kernel: Ke
     return Model(shared_kernel * Common(mu) + own * Independent(), loss, lam)
 
 
-def _checked(name: str, value: Any, rule: Callable[[Array], Condition] = _rules.positive) -> Array:
+def _checked(name: str, value: Any, rule: Callable[[Array], Condition] = rules.positive) -> Array:
     value = as_number(value, name, (0, 1, 2))
     if is_concrete(value):
         holds, requirement = rule(value)
@@ -107,4 +107,4 @@ def _checked(name: str, value: Any, rule: Callable[[Array], Condition] = _rules.
 
 
 def _checked_mu(mu: Any) -> Array:
-    return _checked("mu", mu, _rules.positive_or_infinite)
+    return _checked("mu", mu, rules.positive_or_infinite)

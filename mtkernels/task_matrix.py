@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from mtkernels._linalg import add_diagonal, root
-from mtkernels._pytree import Array, Node, static
+from mtkernels._base.linalg import add_diagonal, root
+from mtkernels._base.pytree import Array, Node, static
 
 
 class Parts(NamedTuple):

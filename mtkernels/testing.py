@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._inputs import as_inputs
-from mtkernels._precision import cast, precise, to_numpy
-from mtkernels._pytree import Array, Node
+from mtkernels._base.precision import cast, precise, to_numpy
+from mtkernels._base.pytree import Array, Node
+from mtkernels.data.inputs import as_inputs
 from mtkernels.kernels import Kernel
 from mtkernels.losses import Loss
 from mtkernels.penalties import Penalty

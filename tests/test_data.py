@@ -9,7 +9,7 @@ import pytest
 
 import mtkernels as mtk
 from mtkernels import kernels, structures
-from mtkernels.tiles import Tiles
+from mtkernels.data.tiles import Tiles
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.integers(-5, 6, (12, 2)).astype(float), RANDOM.normal(size=12)

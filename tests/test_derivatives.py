@@ -8,7 +8,7 @@ import scipy.sparse
 
 import mtkernels as mtk
 from mtkernels import kernels, losses, penalties, solvers, structures
-from mtkernels._autodiff import NoDerivativeError, checked_solve
+from mtkernels._base.autodiff import NoDerivativeError, checked_solve
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -32,7 +32,7 @@ def test_working_sets_reach_an_independently_checked_optimum(loss):
     X, y, task, weight = rows()
     y = np.sign(y) if loss.targets == "classes" else y
     kernel = kernels.RBF(1.0) * structures.Common(0.1) + kernels.Linear() * structures.Independent()
-    fit = mtk.fit(mtk.Model(kernel, loss, 2.0), mtk.Data.from_long(X, y, task, weight), history=True)
+    fit = mtk.fit(mtk.Model(kernel, loss, 2.0), mtk.Data.from_long(X, y, task, weight), solver=solvers.WorkingSet())
 
     G = 10 * np.exp(-np.sum((X[:, None] - X) ** 2, axis=2) / 2) + X @ X.T * (task[:, None] == task)
     c = fit.state.theta
@@ -52,7 +52,7 @@ def test_admm_finishes_what_working_sets_cannot():
     model = mtk.Model(kernels.Linear() * structures.SharedMean(1.0), losses.Quantile(0.7), 0.01)
     weights = mtk.fit(model, mtk.Data.from_long(X, y, task))
     precomputed = mtk.Model(kernels.Precomputed() * structures.SharedMean(1.0), model.loss, model.lam)
-    dense = mtk.fit(precomputed, mtk.Data.from_long(X @ X.T, y, task), tol=1e-4)
+    dense = mtk.fit(precomputed, mtk.Data.from_long(X @ X.T, y, task), tol=1e-4, solver=solvers.WorkingSet())
     assert dense.steps > len(y) // 2
     assert dense.objective == pytest.approx(weights.objective, rel=1e-4)
 

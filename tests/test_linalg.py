@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import mtkernels as mtk
-from mtkernels import _lapack, kernels, penalties, structures
-from mtkernels._linalg import Cholesky
+from mtkernels import kernels, penalties, structures
+from mtkernels._base import lapack
+from mtkernels._base.linalg import Cholesky
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -36,8 +37,8 @@ def test_cholesky_and_its_derivative_match_dense_algebra(shape, invert):
 
 def test_eigenvalues_under_nested_vmap_and_grad():
     matrices = definite(2, 3, 30)
-    np.testing.assert_allclose(jax.jit(jax.vmap(jax.vmap(_lapack.eigvalsh)))(matrices), np.linalg.eigvalsh(matrices))
-    gradient = jax.jit(jax.vmap(jax.grad(lambda matrix: jnp.sum(_lapack.eigvalsh(matrix) ** 2))))(matrices[0])
+    np.testing.assert_allclose(jax.jit(jax.vmap(jax.vmap(lapack.eigvalsh)))(matrices), np.linalg.eigvalsh(matrices))
+    gradient = jax.jit(jax.vmap(jax.grad(lambda matrix: jnp.sum(lapack.eigvalsh(matrix) ** 2))))(matrices[0])
     np.testing.assert_allclose(gradient, 2 * matrices[0], atol=1e-9)
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import mtkernels as mtk
-from mtkernels import _progress, kernels, structures
+from mtkernels import kernels, structures
+from mtkernels._base import progress
 
 DATA = mtk.Data.from_wide(np.arange(6.0), np.arange(12.0).reshape(6, 2))
 
@@ -37,7 +38,7 @@ def model(lam):
 )
 def test_a_bar_shows_only_to_someone_waiting(monkeypatch, call, stream, delay, setting, shown):
     monkeypatch.setattr("sys.stderr", output := stream())
-    monkeypatch.setattr(_progress, "_DELAY", delay)
+    monkeypatch.setattr(progress, "_DELAY", delay)
     monkeypatch.setenv("MTKERNELS_PROGRESS", setting)
     call(model, DATA, lam=[1, 2, 3])
     assert "fit/s" in output.getvalue() if shown else not output.getvalue()

@@ -22,6 +22,7 @@ from fixtures import make_saved
 
 import mtkernels as mtk
 from mtkernels import kernels, losses, penalties, structures
+from mtkernels.data.labels import Labels
 from mtkernels.saving.known import PARTS
 
 FIXTURES = Path(make_saved.__file__).parent
@@ -157,8 +158,8 @@ def test_labels_of_any_type_come_back(round_trip):
         *(pd.Timestamp(1, tz="Europe/Paris"), pd.Timedelta(1), pd.Period("2020Q3"), pd.Interval(0.5, 1.5, "left")),
     )
     fit = mtk.fit(rbf(), DATA)
-    loaded = round_trip(fit.replace(names=fit.names.replace(tasks=mtk.labels.Labels(labels))), custom=[Colour, Site])
-    assert loaded.names.tasks == mtk.labels.Labels(labels)
+    loaded = round_trip(fit.replace(names=fit.names.replace(tasks=Labels(labels))), custom=[Colour, Site])
+    assert loaded.names.tasks == Labels(labels)
     assert list(map(type, loaded.names.tasks.values)) == list(map(type, labels))
     assert [loaded.index([label])[0] for label in labels] == list(range(len(labels)))
 

@@ -7,7 +7,8 @@ import pytest
 import scipy.sparse
 
 import mtkernels as mtk
-from mtkernels import _memory, kernels, losses, penalties, structures
+from mtkernels import kernels, losses, penalties, structures
+from mtkernels._base import memory
 from mtkernels.fitting import predict
 from mtkernels.gram import build_gram, choice
 
@@ -33,7 +34,7 @@ def route(model, data):
 
 @pytest.fixture
 def four_gigabytes(monkeypatch, x64):
-    monkeypatch.setattr(_memory, "capacity", lambda: 4e9)
+    monkeypatch.setattr(memory, "capacity", lambda: 4e9)
 
 
 @pytest.mark.parametrize(
@@ -95,9 +96,9 @@ def test_the_size_in_a_refusal_is_near_that_of_the_compiled_program(kernel, shap
     model, data = mtk.Model(kernel * SHARED), skewed(*shape)
     program = jax.jit(lambda data: mtk.fit(model, data).objective).lower(data).compile().memory_analysis()
     used = program.temp_size_in_bytes + program.argument_size_in_bytes
-    monkeypatch.setattr(_memory, "capacity", lambda: 2 * used)
+    monkeypatch.setattr(memory, "capacity", lambda: 2 * used)
     jax.eval_shape(lambda: build_gram(model, data, exact=True))
-    monkeypatch.setattr(_memory, "capacity", lambda: used / 2)
+    monkeypatch.setattr(memory, "capacity", lambda: used / 2)
     with pytest.raises(mtk.TooLargeError):
         jax.eval_shape(lambda: build_gram(model, data, exact=True))
 
@@ -119,7 +120,7 @@ def test_a_refusal_of_many_sparse_tasks_names_hashing(four_gigabytes):
 def test_results_that_cannot_fit_are_refused(monkeypatch):
     data = skewed(2000, 1000, 1)
     fit = mtk.fit(mtk.Model(LINEAR * SHARED), data)
-    monkeypatch.setattr(_memory, "capacity", lambda: 1e6)
+    monkeypatch.setattr(memory, "capacity", lambda: 1e6)
     assert mtk.predict(fit, data.X, data.task).shape == (2000,)
     with pytest.raises(mtk.TooLargeError, match="pass each row's `task`"):
         mtk.predict(fit, data.X)

@@ -5,7 +5,7 @@ import scipy.sparse
 
 import mtkernels as mtk
 from mtkernels import _sparse, kernels, losses, penalties, structures
-from mtkernels._sparse import SparseRows
+from mtkernels.data.sparse import SparseRows
 
 RANDOM = np.random.default_rng(0)
 N, T, D, WIDE = 120, 6, 8, 100

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels._base.warning import ConvergenceWarning, warn
 from mtkernels.data import Data
 from mtkernels.estimators import family
 from mtkernels.estimators.family import Values

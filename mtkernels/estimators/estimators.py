@@ -14,14 +14,14 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from mtkernels._inputs import as_count, as_floats, as_weights
-from mtkernels._optional import require
+from mtkernels._base.optional import require
+from mtkernels.data.inputs import as_count, as_floats, as_weights
+from mtkernels.data.labels import Labels, encode, is_missing
 from mtkernels.estimators import automatic
 from mtkernels.estimators.predictors import Joint, Predictor
 from mtkernels.estimators.sample import Sample, Scaling
 from mtkernels.estimators.table import Encoding, Table, in_training_order
 from mtkernels.fitting.fit import fit
-from mtkernels.labels import Labels, encode, is_missing
 from mtkernels.losses import Logistic
 from mtkernels.model import Model
 from mtkernels.selection.tuning import tune

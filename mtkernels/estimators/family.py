@@ -15,7 +15,7 @@ import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor
 
 from mtkernels import priors
-from mtkernels._pytree import Array
+from mtkernels._base.pytree import Array
 from mtkernels.estimators.sample import Sample
 from mtkernels.fitting.gaussian import noise_variances
 from mtkernels.kernels import RBF, Constant, Kernel, Linear, Nystrom, choose_landmarks

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._precision import precise
-from mtkernels._pytree import Array, nodes
+from mtkernels._base.precision import precise
+from mtkernels._base.pytree import Array, nodes
 from mtkernels.data import Data
 from mtkernels.estimators.sample import Scaling, padded, row_bucket
 from mtkernels.fitting.predict import predict

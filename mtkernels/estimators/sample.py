@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mtkernels.data import Data, Names
-from mtkernels.labels import Labels
-from mtkernels.tiles import Tiles, best_height
+from mtkernels.data.labels import Labels
+from mtkernels.data.tiles import Tiles, best_height
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import narwhals as nw
 import numpy as np
 from sklearn.utils import check_array
 
-from mtkernels.labels import is_missing, show
+from mtkernels.data.labels import is_missing, show
 
 # A column's rarer categories are read as one that was not seen.
 _MOST_CATEGORIES = 256

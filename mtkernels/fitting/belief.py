@@ -10,7 +10,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from mtkernels._pytree import Array, Node
+from mtkernels._base.pytree import Array, Node
 from mtkernels.data import Data
 from mtkernels.fitting.gaussian import Conditioned, Expansion, Separation, has_few_features
 from mtkernels.gram.arrow import ArrowSystem

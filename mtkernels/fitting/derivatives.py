@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from mtkernels._autodiff import (
+from mtkernels._base.autodiff import (
     NoDerivativeError,
     checked_solve,
     on_host_if,
@@ -26,9 +26,9 @@ from mtkernels._autodiff import (
     refuse_if,
     transposable,
 )
-from mtkernels._precision import epsilon, tiny
-from mtkernels._pytree import Array, add_scaled, choose, nodes
-from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels._base.precision import epsilon, tiny
+from mtkernels._base.pytree import Array, add_scaled, choose, nodes
+from mtkernels._base.warning import ConvergenceWarning, warn
 from mtkernels.gram.base import Gram, Theta
 from mtkernels.gram.iterative import IterativeGram
 from mtkernels.kernels import Linear

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._precision import cast, precise
-from mtkernels._pytree import Array, Node, all_conditions_hold, choose, form, is_concrete, is_number, nodes
-from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels._base.precision import cast, precise
+from mtkernels._base.pytree import Array, Node, all_conditions_hold, choose, form, is_concrete, is_number, nodes
+from mtkernels._base.warning import ConvergenceWarning, warn
 from mtkernels.data import Data
 from mtkernels.fitting.derivatives import solve
 from mtkernels.fitting.predict import at_data

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._lapack import eigh
-from mtkernels._linalg import Cholesky, add_diagonal, rebuild
-from mtkernels._pytree import Array, is_concrete
+from mtkernels._base.lapack import eigh
+from mtkernels._base.linalg import Cholesky, add_diagonal, rebuild
+from mtkernels._base.pytree import Array, is_concrete
 from mtkernels.data import Data
 from mtkernels.fitting.gaussian import Conditioned, condition, frozen, has_few_features, noise_variances
 from mtkernels.model import Model

@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels import _lapack, _rules
-from mtkernels._linalg import Cholesky, add_diagonal, safe_sqrt
-from mtkernels._memory import refuse_if_too_large
-from mtkernels._precision import cast, epsilon, tiny
-from mtkernels._pytree import Array, Node, Tree, add_scaled, as_number, is_concrete
-from mtkernels._sparse import SparseRows
+from mtkernels._base import lapack, rules
+from mtkernels._base.linalg import Cholesky, add_diagonal, safe_sqrt
+from mtkernels._base.memory import refuse_if_too_large
+from mtkernels._base.precision import cast, epsilon, tiny
+from mtkernels._base.pytree import Array, Node, Tree, add_scaled, as_number, is_concrete
 from mtkernels.data import Data
+from mtkernels.data.sparse import SparseRows
 from mtkernels.fitting.fit import checked
 from mtkernels.fitting.targets import for_loss
 from mtkernels.gram import Gram, build_gram
@@ -106,8 +106,8 @@ def _checked_noise(noise: Any, model: Model, data: Data) -> Array:
 
 def noise_is_valid(noise: Array) -> Array:
     if noise.ndim < 2:
-        return _rules.positive(noise)[0]
-    return _rules.covariance(noise)[0] & ((np.linalg if is_concrete(noise) else _lapack).eigvalsh(noise)[0] > 0)
+        return rules.positive(noise)[0]
+    return rules.covariance(noise)[0] & ((np.linalg if is_concrete(noise) else lapack).eigvalsh(noise)[0] > 0)
 
 
 def noise_variances(noise: Array) -> Array:
@@ -252,7 +252,7 @@ def _separate(model: Model, data: Data, relative: Array | None) -> Separation:
 
 def _spectrum(matrix: Array) -> tuple[Array, Array]:
     """Eigenvalues whose symmetric functions have the right derivative even at ties, and constant eigenvectors."""
-    eigenvalues, vectors = _lapack.eigh(frozen(matrix))
+    eigenvalues, vectors = lapack.eigh(frozen(matrix))
     change = jnp.sum(vectors * ((matrix - frozen(matrix)) @ vectors), axis=0)
     return jnp.maximum(eigenvalues, 0) + change, vectors
 

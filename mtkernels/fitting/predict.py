@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._inputs import as_inputs, in_column_order, namespace, warn_if_reordered
-from mtkernels._memory import refuse_if_too_large
-from mtkernels._precision import precise
-from mtkernels._pytree import Array, is_concrete, nodes
-from mtkernels._sparse import SparseRows
+from mtkernels._base.memory import refuse_if_too_large
+from mtkernels._base.precision import precise
+from mtkernels._base.pytree import Array, is_concrete, nodes
 from mtkernels.data import Data
+from mtkernels.data.inputs import as_inputs, in_column_order, namespace, warn_if_reordered
+from mtkernels.data.sparse import SparseRows
 from mtkernels.fitting.result import Fit
 from mtkernels.fitting.sparse import sparse_values
 from mtkernels.kernels import Hashed, Kernel, Precomputed

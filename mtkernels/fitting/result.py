@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._inputs import namespace
-from mtkernels._memory import refuse_if_too_large
-from mtkernels._precision import precise
-from mtkernels._pytree import Array, Node, brief, is_concrete, static
+from mtkernels._base.frames import grid_frame
+from mtkernels._base.memory import refuse_if_too_large
+from mtkernels._base.precision import precise
+from mtkernels._base.pytree import Array, Node, brief, is_concrete, static
 from mtkernels.data import Names
+from mtkernels.data.inputs import namespace
 from mtkernels.fitting.derivatives import check_matrix_derivative
-from mtkernels.frames import grid_frame
 from mtkernels.model import Model
 from mtkernels.solvers.driver import History
 from mtkernels.solvers.problem import Iterate

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from mtkernels._pytree import Array
+from mtkernels._base.pytree import Array
 from mtkernels.fitting.result import FittedTerm
 from mtkernels.kernels import Hashed, Kernel
 from mtkernels.kernels.sparse import sparse_features

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from mtkernels._inputs import namespace
-from mtkernels._pytree import Array, is_concrete
+from mtkernels._base.pytree import Array, is_concrete
 from mtkernels.data import Data
-from mtkernels.labels import show
+from mtkernels.data.inputs import namespace
+from mtkernels.data.labels import show
 from mtkernels.losses import Loss
 
 

@@ -15,19 +15,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels import _rules, structures
-from mtkernels._autodiff import refuse_derivative
-from mtkernels._inputs import namespace
-from mtkernels._linalg import add_diagonal, safe_sqrt
-from mtkernels._precision import cast, epsilon, precise
-from mtkernels._pytree import Array, Node, as_number, is_concrete, nodes
+from mtkernels import structures
+from mtkernels._base import rules
+from mtkernels._base.autodiff import refuse_derivative
+from mtkernels._base.linalg import add_diagonal, safe_sqrt
+from mtkernels._base.precision import cast, epsilon, precise
+from mtkernels._base.pytree import Array, Node, as_number, is_concrete, nodes
 from mtkernels.data import Data
+from mtkernels.data.inputs import namespace
+from mtkernels.data.labels import Labels, encode, show
 from mtkernels.fitting.fit import fit as fit_model
 from mtkernels.fitting.gaussian import condition, evidence_of
 from mtkernels.fitting.predict import read_query
 from mtkernels.fitting.result import Fit, FittedTerm
 from mtkernels.kernels import Hashed, Kernel, Precomputed
-from mtkernels.labels import Labels, encode, show
 from mtkernels.losses import Choice, Curvature, Logistic, Loss, Squared
 from mtkernels.model import Model, MultiTaskKernel, Structure, Term
 from mtkernels.penalties.features import FeatureVariances
@@ -74,7 +75,7 @@ def add_task(
         raise ValueError("under Hashed, tasks share one table of weights, so none can be added alone; fit again")
     if novelty is not None:
         novelty = as_number(novelty, "novelty", (0,))
-        if is_concrete(novelty) and not _rules.non_negative(novelty)[0]:
+        if is_concrete(novelty) and not rules.non_negative(novelty)[0]:
             raise ValueError(f"novelty must be finite and not negative; got {novelty}")
     names, dtype = fit.names.replace(tasks=_with_label(fit.names.tasks, label)), fit.objective.dtype
     data = _new_rows(fit, X, y, weight)

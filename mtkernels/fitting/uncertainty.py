@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from mtkernels._linalg import Cholesky, add_diagonal, safe_sqrt
-from mtkernels._precision import epsilon, precise
-from mtkernels._pytree import Array, Node, add_scaled, all_conditions_hold, is_concrete
-from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels._base.linalg import Cholesky, add_diagonal, safe_sqrt
+from mtkernels._base.precision import epsilon, precise
+from mtkernels._base.pytree import Array, Node, add_scaled, all_conditions_hold, is_concrete
+from mtkernels._base.warning import ConvergenceWarning, warn
 from mtkernels.data import Data
 from mtkernels.fitting.belief import Belief
 from mtkernels.fitting.gaussian import Expansion, condition, noise_is_valid, noise_variances, prepared

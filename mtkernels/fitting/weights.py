@@ -5,9 +5,9 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from mtkernels._memory import refuse_if_too_large
-from mtkernels._precision import precise
-from mtkernels._pytree import Array, Node
+from mtkernels._base.memory import refuse_if_too_large
+from mtkernels._base.precision import precise
+from mtkernels._base.pytree import Array, Node
 from mtkernels.fitting.result import Fit, FittedTerm
 from mtkernels.fitting.sparse import sparse_values
 from mtkernels.kernels import Hashed, Kernel

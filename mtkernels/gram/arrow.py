@@ -11,8 +11,8 @@ from typing import TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._linalg import Cholesky, add_diagonal, product, times, transposed_times
-from mtkernels._pytree import Array, Node
+from mtkernels._base.linalg import Cholesky, add_diagonal, product, times, transposed_times
+from mtkernels._base.pytree import Array, Node
 from mtkernels.task_matrix import Parts, TaskMatrix
 
 # For terms p ≥ q, Φ_p'HΦ_q per task, or summed over tasks on an axis of one if both terms are pooled.

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from mtkernels._pytree import Array, Node
+from mtkernels._base.pytree import Array, Node
 from mtkernels.losses import Curvature
 from mtkernels.task_matrix import Parts, TaskMatrix
 

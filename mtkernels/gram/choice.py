@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 
 import jax
 
-from mtkernels import _memory
-from mtkernels._sparse import SparseRows
+from mtkernels._base import memory
 from mtkernels.data import Data
+from mtkernels.data.sparse import SparseRows
+from mtkernels.data.tiles import SpreadTiles
 from mtkernels.gram.base import Gram
 from mtkernels.gram.dense import DenseGram
 from mtkernels.gram.designs import TiledDesign
@@ -18,7 +19,6 @@ from mtkernels.gram.kronecker import KroneckerGram
 from mtkernels.kernels import Hashed
 from mtkernels.kernels.sparse import keeps_sparse
 from mtkernels.model import Model
-from mtkernels.tiles import SpreadTiles
 
 # Weights are more accurate than dual coefficients on unscaled inputs, so they win any cheap problem.
 _CHEAP_FLOPS = 1e8
@@ -88,17 +88,17 @@ def _choose(model: Model, data: Data, learned_is_dense: bool, exact: bool) -> tu
         if all(shape.width is not None for shape in shapes):
             return _mend_for_features(data, shapes)
         for m in _LANDMARKS:
-            if size(_feature_plan(data, [s._replace(width=s.width or m) for s in shapes])) <= _memory.capacity() / 2:
+            if size(_feature_plan(data, [s._replace(width=s.width or m) for s in shapes])) <= memory.capacity() / 2:
                 return (
                     f"{m} landmarks would fit: use `kernels.Nystrom(kernel, kernels.choose_landmarks(X, {m}))` "
                     f"or `kernels.RandomFeatures(kernel, {m})` in place of the kernel"
                 )
         return "use fewer rows, and kernels.Nystrom or kernels.RandomFeatures in place of the kernel"
 
-    if fitting := [plan for plan in plans(shapes) if size(plan) <= _memory.capacity()]:
+    if fitting := [plan for plan in plans(shapes) if size(plan) <= memory.capacity()]:
         # Other things need memory too, so taking most of it is a last resort.
-        return min(fitting, key=lambda plan: (size(plan) > _memory.capacity() / 2, plan.effort)).kind, shapes
-    raise _memory.too_large(min(map(size, plans(shapes))), f"fitting {data.y.size:,} observations", mend())
+        return min(fitting, key=lambda plan: (size(plan) > memory.capacity() / 2, plan.effort)).kind, shapes
+    raise memory.too_large(min(map(size, plans(shapes))), f"fitting {data.y.size:,} observations", mend())
 
 
 def _shapes(model: Model, data: Data, learned_is_dense: bool) -> list[_TermShape]:
@@ -187,7 +187,7 @@ def _mend_for_features(data: Data, shapes: list[_TermShape]) -> str:
         )
     for narrower in (m for m in _LANDMARKS if m < width):
         plan = _feature_plan(data, [s._replace(width=-(-(s.width or 0) * narrower // width)) for s in shapes])
-        if plan.numbers * data.y.dtype.itemsize <= _memory.capacity() / 2:
+        if plan.numbers * data.y.dtype.itemsize <= memory.capacity() / 2:
             return f"{narrower} features or landmarks would fit, in place of {width:,}"
     return "use fewer rows or float32, or spread the tasks over machines with `distributed.fit`"
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from mtkernels._linalg import Cholesky, add_diagonal, matrix_root
-from mtkernels._pytree import Array, Node, static
+from mtkernels._base.linalg import Cholesky, add_diagonal, matrix_root
+from mtkernels._base.pytree import Array, Node, static
 from mtkernels.data import Data
 from mtkernels.gram.base import Gram
 from mtkernels.gram.rows import Rows

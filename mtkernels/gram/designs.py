@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mtkernels import _lapack
-from mtkernels._linalg import add_diagonal, definite_inverse, root, times, transposed_times
-from mtkernels._pytree import Array, Node, static
-from mtkernels._sparse import SparseRows
+from mtkernels._base import lapack
+from mtkernels._base.linalg import add_diagonal, definite_inverse, root, times, transposed_times
+from mtkernels._base.pytree import Array, Node, static
+from mtkernels.data.sparse import SparseRows
+from mtkernels.data.tiles import Tiles
 from mtkernels.task_matrix import Parts, TaskMatrix
-from mtkernels.tiles import Tiles
 
 
 class Design(Node):
@@ -158,7 +158,7 @@ class _Arrow(Node):
         if A.coupling is not None:
             # In this basis the functions are independent if all tasks' moments are proportional.
             sizes = jnp.einsum("tii->t" if whole else "ti->t", moments)
-            rotation = _lapack.eigh(A.coupling.T @ (sizes[:, None] * A.coupling))[1]
+            rotation = lapack.eigh(A.coupling.T @ (sizes[:, None] * A.coupling))[1]
             coupling = A.coupling @ rotation
             coupled = _shifted_inverse(jnp.tensordot(coupling.T**2, moments, 1))
         return _Arrow(own, links, coupling, rotation, coupled)

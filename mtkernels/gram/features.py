@@ -7,14 +7,14 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from mtkernels._linalg import times, transposed_times
-from mtkernels._pytree import Array, static
+from mtkernels._base.linalg import times, transposed_times
+from mtkernels._base.pytree import Array, static
 from mtkernels.data import Data
+from mtkernels.data.tiles import Tiles
 from mtkernels.gram.arrow import ArrowSystem, Moments
 from mtkernels.gram.weights import WeightGram, Weights
 from mtkernels.kernels import Kernel
 from mtkernels.losses import Curvature
-from mtkernels.tiles import Tiles
 
 
 class FeatureGram(WeightGram):

@@ -11,10 +11,10 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from mtkernels._precision import epsilon
-from mtkernels._pytree import Array, Node, add_scaled
-from mtkernels._sparse import SparseRows
+from mtkernels._base.precision import epsilon
+from mtkernels._base.pytree import Array, Node, add_scaled
 from mtkernels.data import Data
+from mtkernels.data.sparse import SparseRows
 from mtkernels.gram.designs import Design, HashedDesign, SparseDesign, TiledDesign
 from mtkernels.gram.weights import WeightGram, Weights
 from mtkernels.kernels import Hashed, Kernel

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.sparse.linalg import cg
 
-from mtkernels._lapack import eigh
-from mtkernels._precision import epsilon
-from mtkernels._pytree import Array, static
+from mtkernels._base.lapack import eigh
+from mtkernels._base.precision import epsilon
+from mtkernels._base.pytree import Array, static
 from mtkernels.data import Data
 from mtkernels.gram.dense import DenseGram, KernelSystem
 from mtkernels.kernels import Kernel

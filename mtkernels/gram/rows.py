@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from mtkernels._pytree import Array, Node
+from mtkernels._base.pytree import Array, Node
 
 # Rows added in one fused pass.
 _CHUNK = 8

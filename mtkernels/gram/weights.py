@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 
-from mtkernels._pytree import Array
+from mtkernels._base.pytree import Array
 from mtkernels.gram.base import Gram
 from mtkernels.task_matrix import Parts
 

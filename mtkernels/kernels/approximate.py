@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels import _lapack, _rules
-from mtkernels._inputs import as_count, as_floats, as_inputs
-from mtkernels._linalg import Cholesky, add_diagonal
-from mtkernels._precision import epsilon
-from mtkernels._pytree import Array, nodes, number, static
+from mtkernels._base import lapack, rules
+from mtkernels._base.linalg import Cholesky, add_diagonal
+from mtkernels._base.precision import epsilon
+from mtkernels._base.pytree import Array, nodes, number, static
+from mtkernels.data.inputs import as_count, as_floats, as_inputs
 from mtkernels.kernels.base import Kernel
 from mtkernels.kernels.standard import RBF, Matern, Precomputed
 
@@ -33,7 +33,7 @@ class Nystrom(Kernel):
     """
 
     kernel: Kernel
-    landmarks: Array = number(_rules.finite, ndim=(2,))
+    landmarks: Array = number(rules.finite, ndim=(2,))
 
     def __post_init__(self) -> None:
         if not isinstance(self.kernel, Kernel) or any(isinstance(part, Precomputed) for part in nodes(self.kernel)):
@@ -66,7 +66,7 @@ def _inverse_root(K: Array) -> Array:
     """L⁻¹ for LL' = K, with as little added to the diagonal as keeps a singular K definite."""
     variances = jnp.where(jnp.diagonal(K) > 0, jnp.diagonal(K), 1)
     small = len(K) * epsilon(K)
-    trial = _lapack.cholesky(jax.lax.stop_gradient(add_diagonal(K, small * variances)))
+    trial = lapack.cholesky(jax.lax.stop_gradient(add_diagonal(K, small * variances)))
     jitter = jnp.where(jnp.all(jnp.isfinite(trial)), 2 * small, math.sqrt(small))
     return Cholesky.of(add_diagonal(K, jitter * variances), invert=True).triangle
 

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels import _rules
-from mtkernels._inputs import as_inputs
-from mtkernels._linalg import root
-from mtkernels._precision import cast, precise
-from mtkernels._pytree import Array, Node, is_number, kind_of, number, static
-from mtkernels._sparse import SparseRows
+from mtkernels._base import rules
+from mtkernels._base.linalg import root
+from mtkernels._base.precision import cast, precise
+from mtkernels._base.pytree import Array, Node, is_number, kind_of, number, static
+from mtkernels.data.inputs import as_inputs
+from mtkernels.data.sparse import SparseRows
 
 
 class Kernel(Node):
@@ -97,7 +97,7 @@ def _flattened(kind: type[Sum | Product], *kernels: Kernel) -> tuple[Kernel, ...
 class Constant(Kernel):
     """k(x, z) = value. Added to another kernel, it gives an intercept."""
 
-    value: Array = number(_rules.non_negative, default=1.0)
+    value: Array = number(rules.non_negative, default=1.0)
 
     def matrix(self, X: Array, Z: Array) -> Array:
         return jnp.full((len(X), len(Z)), self.value, X.dtype)

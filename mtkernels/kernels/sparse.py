@@ -8,10 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._inputs import as_count
-from mtkernels._linalg import root
-from mtkernels._pytree import Array, static
-from mtkernels._sparse import SparseRows
+from mtkernels._base.linalg import root
+from mtkernels._base.pytree import Array, static
+from mtkernels.data.inputs import as_count
+from mtkernels.data.sparse import SparseRows
 from mtkernels.kernels.base import Columns, Constant, Kernel, Product, Sum
 from mtkernels.kernels.standard import Linear
 

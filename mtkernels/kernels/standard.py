@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels import _rules
-from mtkernels._inputs import as_count
-from mtkernels._linalg import matrix_root, root, safe_sqrt
-from mtkernels._precision import epsilon
-from mtkernels._pytree import Array, is_concrete, number, static
+from mtkernels._base import rules
+from mtkernels._base.linalg import matrix_root, root, safe_sqrt
+from mtkernels._base.precision import epsilon
+from mtkernels._base.pytree import Array, is_concrete, number, static
+from mtkernels.data.inputs import as_count
 from mtkernels.kernels.base import Kernel, row_products
 
 
@@ -25,7 +25,7 @@ def _check_width(kernel: Kernel, name: str, X: Array) -> None:
 class Linear(Kernel):
     """k(x, z) = x'Sz. `scale` is S: a number, a variance per feature, or a covariance matrix."""
 
-    scale: Array = number(_rules.covariance, default=1.0, ndim=(0, 1, 2))
+    scale: Array = number(rules.covariance, default=1.0, ndim=(0, 1, 2))
 
     def n_features(self, n_columns: int) -> int:
         return n_columns
@@ -46,7 +46,7 @@ class Polynomial(Kernel):
     """k(x, z) = (x'z + offset)^degree."""
 
     degree: int = static(default=2)
-    offset: Array = number(_rules.non_negative, default=1.0)
+    offset: Array = number(rules.non_negative, default=1.0)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "degree", as_count(self.degree, "Polynomial: degree"))
@@ -71,7 +71,7 @@ class Polynomial(Kernel):
 class Stationary(Kernel):
     """A kernel of the distance alone, with one length scale or one per feature."""
 
-    lengthscale: Array = number(_rules.positive, default=1.0, ndim=(0, 1))
+    lengthscale: Array = number(rules.positive, default=1.0, ndim=(0, 1))
 
     def profile(self, squared_distance: Array) -> Array:
         raise NotImplementedError
@@ -131,5 +131,5 @@ class Precomputed(Kernel):
     def check(self, X: Array) -> None:
         if X.shape[0] != X.shape[1]:
             raise ValueError(f"with Precomputed(), X must be the square kernel matrix; got shape {X.shape}")
-        if is_concrete(X) and not _rules.covariance(np.asarray(X))[0]:
+        if is_concrete(X) and not rules.covariance(np.asarray(X))[0]:
             raise ValueError("with Precomputed(), X must be symmetric and positive semi-definite")

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, TypeAlias
 
 import jax.numpy as jnp
 
-from mtkernels import _rules
-from mtkernels._inputs import as_floats
-from mtkernels._lapack import eigvalsh
-from mtkernels._linalg import eigen_map, without_noise
-from mtkernels._precision import cast, epsilon, precise
-from mtkernels._pytree import Array, Node, brief, is_number, kind_of, number
+from mtkernels._base import rules
+from mtkernels._base.lapack import eigvalsh
+from mtkernels._base.linalg import eigen_map, without_noise
+from mtkernels._base.precision import cast, epsilon, precise
+from mtkernels._base.pytree import Array, Node, brief, is_number, kind_of, number
+from mtkernels.data.inputs import as_floats
 
 # The largest t ≤ 1 at which F*(tM) is finite, and t ↦ an upper bound on F*(tM).
 Dual: TypeAlias = tuple[Array, Callable[[Array], Array]]
@@ -105,7 +105,7 @@ class Scaled(Penalty):
     """weight · F."""
 
     penalty: Penalty
-    weight: Array = number(_rules.positive)
+    weight: Array = number(rules.positive)
 
     def value(self, A: Array) -> Array:
         return self.weight * self.penalty.value(A)

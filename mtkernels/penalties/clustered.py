@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 
-from mtkernels import _rules
-from mtkernels._linalg import root
-from mtkernels._precision import epsilon
-from mtkernels._pytree import Array, Condition, is_concrete, number
-from mtkernels._roots import increasing_root
+from mtkernels._base import rules
+from mtkernels._base.linalg import root
+from mtkernels._base.precision import epsilon
+from mtkernels._base.pytree import Array, Condition, is_concrete, number
+from mtkernels._base.roots import increasing_root
 from mtkernels.penalties.base import Dual, EigenPenalty, Penalty, indicator
 
 
@@ -21,10 +21,10 @@ class Clustered(EigenPenalty):
         A = U/ε_M + (N − U)/ε_B + (I − N)/ε_W,   0 ⪯ N ⪯ I,   tr N = n_clusters,   N1 = 1.
     """
 
-    n_clusters: Array = number(_rules.at_least_one)
-    eps_mean: Array = number(_rules.positive, default=1.0)
-    eps_between: Array = number(_rules.positive, default=1.0)
-    eps_within: Array = number(_rules.positive, default=10.0)
+    n_clusters: Array = number(rules.at_least_one)
+    eps_mean: Array = number(rules.positive, default=1.0)
+    eps_between: Array = number(rules.positive, default=1.0)
+    eps_within: Array = number(rules.positive, default=10.0)
 
     def conditions(self) -> Iterator[Condition]:
         yield from super().conditions()

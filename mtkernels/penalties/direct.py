@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-from mtkernels._pytree import Array
+from mtkernels._base.pytree import Array
 from mtkernels.penalties.base import Dual, Penalty
 from mtkernels.task_matrix import LearnedMatrix
 

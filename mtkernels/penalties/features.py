@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 
-from mtkernels import _rules
-from mtkernels._pytree import Array, number, static
+from mtkernels._base import rules
+from mtkernels._base.pytree import Array, number, static
 from mtkernels.penalties.base import Dual
 from mtkernels.penalties.direct import DirectPenalty, Shrunk
 from mtkernels.penalties.named import Trace
@@ -43,7 +43,7 @@ class FeatureSelection(DirectPenalty):
     `relations.selected_features` reads the result.
     """
 
-    weight: Array = number(_rules.positive, default=1.0)
+    weight: Array = number(rules.positive, default=1.0)
 
     needs_weights: ClassVar[bool] = True
 

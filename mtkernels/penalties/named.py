@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from mtkernels import _rules
-from mtkernels._pytree import Array, brief, number, static
+from mtkernels._base import rules
+from mtkernels._base.pytree import Array, brief, number, static
 from mtkernels.penalties.spectral import SpectralPenalty
 
 
@@ -19,7 +19,7 @@ class _Weighted(SpectralPenalty):
 class Trace(_Weighted):
     """weight · tr A. It favours low rank: it amounts to the nuclear norm of the task functions."""
 
-    weight: Array = number(_rules.non_negative, default=1.0)
+    weight: Array = number(rules.non_negative, default=1.0)
 
     def each(self, a: Array) -> Array:
         return self.weight * a
@@ -32,7 +32,7 @@ class Trace(_Weighted):
 class Frobenius(_Weighted):
     """weight · ‖A‖_F."""
 
-    weight: Array = number(_rules.non_negative, default=1.0)
+    weight: Array = number(rules.non_negative, default=1.0)
 
     @property
     def constant_slope(self) -> Array:
@@ -46,7 +46,7 @@ class Frobenius(_Weighted):
 class SquaredFrobenius(_Weighted):
     """weight · ‖A‖²_F, as in output kernel learning."""
 
-    weight: Array = number(_rules.non_negative, default=1.0)
+    weight: Array = number(rules.non_negative, default=1.0)
 
     def each(self, a: Array) -> Array:
         return self.weight * a**2
@@ -55,8 +55,8 @@ class SquaredFrobenius(_Weighted):
 class Schatten(_Weighted):
     """weight · Σaᵖ, for p ≥ 1."""
 
-    p: Array = number(_rules.at_least_one)
-    weight: Array = number(_rules.non_negative, default=1.0)
+    p: Array = number(rules.at_least_one)
+    weight: Array = number(rules.non_negative, default=1.0)
 
     def each(self, a: Array) -> Array:
         return self.weight * a**self.p
@@ -65,7 +65,7 @@ class Schatten(_Weighted):
 class TraceBound(SpectralPenalty):
     """The constraint tr A ≤ radius, as in task relationship learning."""
 
-    radius: Array = number(_rules.positive, default=1.0)
+    radius: Array = number(rules.positive, default=1.0)
 
     @property
     def constant_slope(self) -> Array:
@@ -82,8 +82,8 @@ class LogDet(_Weighted):
     It is log det(A + εI) less a constant, which keeps it from being negative.
     """
 
-    weight: Array = number(_rules.non_negative, default=1.0)
-    epsilon: Array = number(_rules.positive, default=0.1)
+    weight: Array = number(rules.non_negative, default=1.0)
+    epsilon: Array = number(rules.positive, default=0.1)
 
     def each(self, a: Array) -> Array:
         return self.weight * jnp.log1p(a / self.epsilon)

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from mtkernels import _lapack, _rules
-from mtkernels._linalg import add_diagonal, definite_inverse
-from mtkernels._precision import precise, tiny
-from mtkernels._pytree import Array, Condition, brief, is_concrete, nodes, number, static
-from mtkernels._quasi_newton import descend
+from mtkernels._base import lapack, rules
+from mtkernels._base.linalg import add_diagonal, definite_inverse
+from mtkernels._base.precision import precise, tiny
+from mtkernels._base.pytree import Array, Condition, brief, is_concrete, nodes, number, static
+from mtkernels._base.quasi_newton import descend
 from mtkernels.penalties.base import Dual, EigenPenalty, Penalty, indicator
 from mtkernels.penalties.direct import DirectPenalty, Shrunk
 from mtkernels.penalties.named import LogDet, Spectral, Trace
@@ -29,8 +29,8 @@ class Rank(EigenPenalty):
     Any spectral penalty can be added to it. `rank` is a number like any other, so sweeps run over it.
     """
 
-    rank: Array = number(_rules.at_least_one)
-    weight: Array = number(_rules.non_negative, default=1.0)
+    rank: Array = number(rules.at_least_one)
+    weight: Array = number(rules.non_negative, default=1.0)
     added: tuple[SpectralPenalty, ...] = ()
 
     # Block-coordinate descent would never leave its first subspace.
@@ -137,7 +137,7 @@ class SparseBasis(ParameterisedPenalty):
     """
 
     size: int = static()
-    weight: Array = number(_rules.positive, default=1.0)
+    weight: Array = number(rules.positive, default=1.0)
 
     def __post_init__(self) -> None:
         if not is_concrete(self.size) or not (self.size >= 1 and self.size % 1 == 0):
@@ -158,7 +158,7 @@ class SparseBasis(ParameterisedPenalty):
 
     def initial(self, B: Array, lam: Array) -> Array:
         # B's top eigenvectors, each as long as balances its own cost against its function's.
-        b, vectors = (part[..., -self.size :] for part in _lapack.eigh(B))
+        b, vectors = (part[..., -self.size :] for part in lapack.eigh(B))
         lengths = jnp.cbrt(2 * lam * jnp.maximum(b, 0) / (self.weight * jnp.sum(jnp.abs(vectors), axis=0)))
         return vectors * lengths[None]
 
@@ -173,9 +173,9 @@ class Laplacian(ParameterisedPenalty):
     fewer, and `edge_cost` keeps the edge between identical tasks finite. `relations.edges` reads the graph.
     """
 
-    weight: Array = number(_rules.positive, default=1.0)
-    ridge: Array = number(_rules.positive, default=1.0)
-    edge_cost: Array = number(_rules.positive, default=0.01)
+    weight: Array = number(rules.positive, default=1.0)
+    ridge: Array = number(rules.positive, default=1.0)
+    edge_cost: Array = number(rules.positive, default=0.01)
 
     non_negative: ClassVar[bool] = True
 

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from mtkernels import _rules
-from mtkernels._lapack import eigvalsh
-from mtkernels._linalg import add_diagonal, definite_inverse, eigen_map
-from mtkernels._precision import epsilon, tiny
-from mtkernels._pytree import Array, Node, number
+from mtkernels._base import rules
+from mtkernels._base.lapack import eigvalsh
+from mtkernels._base.linalg import add_diagonal, definite_inverse, eigen_map
+from mtkernels._base.precision import epsilon, tiny
+from mtkernels._base.pytree import Array, Node, number
 from mtkernels.penalties.base import Dual, Penalty
 from mtkernels.penalties.spectral import SpectralPenalty
 
@@ -22,7 +22,7 @@ _INNER_STEPS = 25
 class OffDiagonalL1(Penalty):
     """weight · Σ|A[s, t]| over s ≠ t. It leaves the diagonal free, so add a spectral penalty such as `Trace`."""
 
-    weight: Array = number(_rules.non_negative, default=1.0)
+    weight: Array = number(rules.non_negative, default=1.0)
 
     def value(self, A: Array) -> Array:
         return self.weight * jnp.sum(jnp.abs(_off_diagonal(A)))

@@ -12,11 +12,11 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from mtkernels import _rules
-from mtkernels._linalg import safe_sqrt
-from mtkernels._precision import cast, epsilon, precise, tiny
-from mtkernels._pytree import Array, brief, is_concrete, nodes, number
-from mtkernels._roots import increasing_root, reach
+from mtkernels._base import rules
+from mtkernels._base.linalg import safe_sqrt
+from mtkernels._base.precision import cast, epsilon, precise, tiny
+from mtkernels._base.pytree import Array, brief, is_concrete, nodes, number
+from mtkernels._base.roots import increasing_root, reach
 from mtkernels.penalties.base import Dual, EigenPenalty, Penalty, indicator
 
 # Outer searches stay this far inside the range of the inner ones.
@@ -228,7 +228,7 @@ class ScaledSpectral(SpectralPenalty):
     """weight · F."""
 
     penalty: SpectralPenalty
-    weight: Array = number(_rules.non_negative)
+    weight: Array = number(rules.non_negative)
 
     def each(self, a: Array) -> Array:
         return self.weight * self.penalty.each(a)

@@ -11,12 +11,12 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from mtkernels import kernels, losses, model, penalties, structures
-from mtkernels._optional import require
-from mtkernels._pytree import Node
+from mtkernels._base.optional import require
+from mtkernels._base.pytree import Node
 from mtkernels.data import Names
+from mtkernels.data.labels import Labels
 from mtkernels.fitting.result import Fit, FittedTerm
 from mtkernels.fitting.sparse import HashedTerm
-from mtkernels.labels import Labels
 from mtkernels.penalties.base import Scaled
 from mtkernels.penalties.features import FeatureVariances
 from mtkernels.penalties.nonconvex import Parameterised

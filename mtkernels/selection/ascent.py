@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import optax
 
-from mtkernels._progress import progress
+from mtkernels._base.progress import progress
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=30)
 _init, _update = jax.jit(_LBFGS.init), jax.jit(_LBFGS.update)

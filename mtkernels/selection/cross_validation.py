@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtkernels._memory import refuse_if_too_large
-from mtkernels._precision import precise
-from mtkernels._progress import progress
-from mtkernels._pytree import form, is_concrete
-from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels._base.memory import refuse_if_too_large
+from mtkernels._base.precision import precise
+from mtkernels._base.progress import progress
+from mtkernels._base.pytree import form, is_concrete
+from mtkernels._base.warning import ConvergenceWarning, warn
 from mtkernels.data import Data
 from mtkernels.fitting.fit import Job, fit
 from mtkernels.fitting.predict import predict

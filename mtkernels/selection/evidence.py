@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._precision import precise
-from mtkernels._pytree import Array, all_conditions_hold, is_concrete
-from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels._base.precision import precise
+from mtkernels._base.pytree import Array, all_conditions_hold, is_concrete
+from mtkernels._base.warning import ConvergenceWarning, warn
 from mtkernels.data import Data
 from mtkernels.fitting.gaps import condition_for_evidence, with_gaps_listed
 from mtkernels.fitting.gaussian import evidence_of, noise_is_valid, prepared

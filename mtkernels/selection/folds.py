@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from mtkernels._sparse import SparseRows
 from mtkernels.data import Data
-from mtkernels.labels import encode
+from mtkernels.data.labels import encode
+from mtkernels.data.sparse import SparseRows
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtkernels._inputs import namespace
-from mtkernels._precision import precise
-from mtkernels._pytree import form, is_concrete
+from mtkernels._base.precision import precise
+from mtkernels._base.pytree import form, is_concrete
 from mtkernels.data import Data
+from mtkernels.data.inputs import namespace
 from mtkernels.fitting.fit import Job, checked
 from mtkernels.fitting.result import Fit
 from mtkernels.model import Model

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._lapack import eigh
-from mtkernels._linalg import add_diagonal, rebuild, safe_sqrt
-from mtkernels._precision import precise
-from mtkernels._pytree import Array, all_conditions_hold
+from mtkernels._base.lapack import eigh
+from mtkernels._base.linalg import add_diagonal, rebuild, safe_sqrt
+from mtkernels._base.precision import precise
+from mtkernels._base.pytree import Array, all_conditions_hold
 from mtkernels.data import Data
 from mtkernels.fitting.fit import Job, checked
 from mtkernels.fitting.targets import for_loss

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from mtkernels import metrics
-from mtkernels._pytree import brief
+from mtkernels._base.frames import grid_frame
+from mtkernels._base.pytree import brief
 from mtkernels.data import Data
 from mtkernels.fitting.result import Fit
-from mtkernels.frames import grid_frame
 from mtkernels.losses import Loss
 from mtkernels.metrics import Metric
 from mtkernels.selection.folds import Folds, task_of_entries

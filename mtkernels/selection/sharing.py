@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from mtkernels._precision import cast, precise
+from mtkernels._base.frames import grid_frame
+from mtkernels._base.precision import cast, precise
 from mtkernels.data import Data
-from mtkernels.frames import grid_frame
 from mtkernels.model import Model, MultiTaskKernel, Structure, Term
 from mtkernels.selection.cross_validation import Trial, fingerprint, read_grid
 from mtkernels.selection.folds import Folds

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._memory import refuse_if_too_large
-from mtkernels._precision import precise
-from mtkernels._progress import progress
-from mtkernels._pytree import form, is_concrete
+from mtkernels._base.memory import refuse_if_too_large
+from mtkernels._base.precision import precise
+from mtkernels._base.progress import progress
+from mtkernels._base.pytree import form, is_concrete
 from mtkernels.data import Data
 from mtkernels.fitting.fit import fit, warn_unless_converged
 from mtkernels.fitting.result import Fit

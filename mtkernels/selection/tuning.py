@@ -12,16 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._precision import cast, precise, tiny
-from mtkernels._pytree import Array, Node, brief, form, is_concrete, static
-from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels._base.precision import cast, precise, tiny
+from mtkernels._base.pytree import Array, Node, brief, form, is_concrete, static
+from mtkernels._base.warning import ConvergenceWarning, warn
 from mtkernels.data import Data, Names
+from mtkernels.data.labels import Labels
 from mtkernels.fitting.fit import checked, fit
 from mtkernels.fitting.gaps import condition_for_evidence, with_gaps_listed
 from mtkernels.fitting.gaussian import condition, evidence_of, prepared, with_noise_as_targets, with_noise_as_weights
 from mtkernels.fitting.result import Fit
 from mtkernels.fitting.uncertainty import Posterior, posterior
-from mtkernels.labels import Labels
 from mtkernels.model import Model
 from mtkernels.priors import Parameter, Positive, fixed, free
 from mtkernels.selection.ascent import Point, ascend

@@ -11,8 +11,8 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from mtkernels._linalg import safe_sqrt
-from mtkernels._pytree import Array, Node, add_scaled, choose
+from mtkernels._base.linalg import safe_sqrt
+from mtkernels._base.pytree import Array, Node, add_scaled, choose
 from mtkernels.gram import Gram
 from mtkernels.model import Model
 from mtkernels.penalties.nonconvex import is_not_convex

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mtkernels._linalg import add_diagonal
-from mtkernels._precision import epsilon, tiny
-from mtkernels._pytree import Array, Node
+from mtkernels._base.linalg import add_diagonal
+from mtkernels._base.precision import epsilon, tiny
+from mtkernels._base.pytree import Array, Node
 
 _MEMORY = 6
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from mtkernels import _rules
-from mtkernels._linalg import add_diagonal, matrix_root, safe_sqrt
-from mtkernels._precision import cast, epsilon, precise, tiny
-from mtkernels._pytree import Array, Condition, Node, as_number
+from mtkernels._base import rules
+from mtkernels._base.linalg import add_diagonal, matrix_root, safe_sqrt
+from mtkernels._base.precision import cast, epsilon, precise, tiny
+from mtkernels._base.pytree import Array, Condition, Node, as_number
 from mtkernels.data import Data
 from mtkernels.gram import build_gram
 from mtkernels.kernels import Precomputed
@@ -58,7 +58,7 @@ class BlockCoordinate(Solver):
 
     def conditions(self) -> Iterator[Condition]:
         if self.delta is not None:
-            yield _rules.positive(self.delta)[0], "delta must be positive and finite, or None"
+            yield rules.positive(self.delta)[0], "delta must be positive and finite, or None"
 
     def check(self, model: Model) -> None:
         for penalty in model.penalties:

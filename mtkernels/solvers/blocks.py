@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 
-from mtkernels._lapack import eigvalsh
-from mtkernels._linalg import add_diagonal, definite_inverse, eigen_map, without_noise
-from mtkernels._pytree import Array
+from mtkernels._base.lapack import eigvalsh
+from mtkernels._base.linalg import add_diagonal, definite_inverse, eigen_map, without_noise
+from mtkernels._base.pytree import Array
 from mtkernels.gram import Gram
 from mtkernels.penalties.base import Dual, EigenPenalty, Penalty
 from mtkernels.penalties.direct import DirectPenalty

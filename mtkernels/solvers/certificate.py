@@ -13,9 +13,9 @@ import functools
 
 import jax.numpy as jnp
 
-from mtkernels._linalg import definite_inverse
-from mtkernels._precision import epsilon
-from mtkernels._pytree import Array, Node
+from mtkernels._base.linalg import definite_inverse
+from mtkernels._base.precision import epsilon
+from mtkernels._base.pytree import Array, Node
 from mtkernels.solvers.blocks import block_dual
 from mtkernels.solvers.problem import Iterate, Problem
 

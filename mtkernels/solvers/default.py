@@ -1,6 +1,6 @@
 """The solver a model gets when the caller names none."""
 
-from mtkernels._pytree import nodes
+from mtkernels._base.pytree import nodes
 from mtkernels.model import Model
 from mtkernels.penalties import Spectral
 from mtkernels.penalties.nonconvex import is_not_convex

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from mtkernels._pytree import Array, Node, choose, static
+from mtkernels._base.pytree import Array, Node, choose, static
 from mtkernels.model import Model
 from mtkernels.solvers.blocks import blank_block
 from mtkernels.solvers.certificate import Certificate

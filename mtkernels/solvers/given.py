@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from mtkernels._pytree import Array
+import jax
+
+from mtkernels._base.pytree import Array
 from mtkernels.losses import Loss, PiecewiseLinear
 from mtkernels.solvers.admm import ADMM
 from mtkernels.solvers.driver import Solver, Stop
@@ -13,7 +15,8 @@ from mtkernels.task_matrix import LearnedMatrix, TaskMatrix
 
 
 def solver_for_given(loss: Loss) -> Solver:
-    if isinstance(loss, PiecewiseLinear):
+    # Working sets take many small steps in turn, while a GPU is quick to factor.
+    if isinstance(loss, PiecewiseLinear) and jax.default_backend() == "cpu":
         return WorkingSet()
     return Newton() if loss.smooth and not loss.flat_tails else ADMM()
 

@@ -7,8 +7,8 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from mtkernels._precision import tiny
-from mtkernels._pytree import Array, add_scaled
+from mtkernels._base.precision import tiny
+from mtkernels._base.pytree import Array, add_scaled
 from mtkernels.gram.base import System, Theta
 from mtkernels.losses import Curvature
 from mtkernels.model import Model

@@ -12,9 +12,9 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from mtkernels._linalg import safe_sqrt
-from mtkernels._precision import epsilon
-from mtkernels._pytree import Array, Node, add_scaled, choose
+from mtkernels._base.linalg import safe_sqrt
+from mtkernels._base.precision import epsilon
+from mtkernels._base.pytree import Array, Node, add_scaled, choose
 from mtkernels.gram import Gram
 from mtkernels.model import Model
 from mtkernels.penalties.nonconvex import Parameterised

@@ -9,8 +9,8 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from mtkernels._precision import epsilon, tiny
-from mtkernels._pytree import Array, Node
+from mtkernels._base.precision import epsilon, tiny
+from mtkernels._base.pytree import Array, Node
 
 # The descent ends once the best move gains this fraction of what the best so far did.
 _ENOUGH = 3e-3

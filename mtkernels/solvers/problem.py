@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from mtkernels._pytree import Array, Node, static
+from mtkernels._base.pytree import Array, Node, static
 from mtkernels.gram.base import Gram, Theta
 from mtkernels.losses import Loss
 from mtkernels.model import Model

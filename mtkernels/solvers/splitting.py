@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mtkernels._linalg import safe_sqrt
-from mtkernels._pytree import Array, Node, add_scaled
+from mtkernels._base.linalg import safe_sqrt
+from mtkernels._base.pytree import Array, Node, add_scaled
 from mtkernels.gram.base import Gram, System, Theta
 from mtkernels.solvers.blocks import shrink
 from mtkernels.solvers.problem import Block, Iterate, Problem

@@ -5,8 +5,8 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from mtkernels._precision import tiny
-from mtkernels._pytree import Array, Node
+from mtkernels._base.precision import tiny
+from mtkernels._base.pytree import Array, Node
 from mtkernels.gram.dense import DenseGram
 from mtkernels.losses import PiecewiseLinear
 from mtkernels.model import Model

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from mtkernels._memory import refuse_if_too_large
-from mtkernels._pytree import Array, Node, is_concrete, static
+from mtkernels._base.memory import refuse_if_too_large
+from mtkernels._base.pytree import Array, Node, is_concrete, static
 
 # A matrix is as good dense if it has this few entries, or this few for each one stored.
 _SMALL, _FULL = 2**22, 8

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._pytree import Tree, is_concrete
+from mtkernels._base.pytree import Tree, is_concrete
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from mtkernels._pytree import Array
+from mtkernels._base.pytree import Array
 
 # jaxlib spreads a batch from 2e5 flops, and no decomposition is put above 10n³.
 _CUBES_IN_A_PIECE = 20_000
@@ -55,7 +55,7 @@ def _factor(matrix: Array) -> Array:
     return jnp.linalg.cholesky(matrix, symmetrize_input=False)
 
 
-# (eigenvalues, vectors) of a symmetric matrix. It has no derivative: see `_linalg.eigen_map`.
+# (eigenvalues, vectors) of a symmetric matrix. It has no derivative: see `linalg.eigen_map`.
 eigh = _in_pieces(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
 cholesky = _in_pieces(_factor)
 invert_triangle = _in_pieces(_invert_triangle)

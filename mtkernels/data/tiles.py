@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._linalg import product
-from mtkernels._pytree import Array, Node, static
+from mtkernels._base.linalg import product
+from mtkernels._base.pytree import Array, Node, static
 
 _HEIGHTS = (*range(1, 17), 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
 # Starting on a tile costs about as much as this many rows.

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtkernels._pytree import is_concrete
+from mtkernels._base.pytree import is_concrete
 
 
 class Labels:

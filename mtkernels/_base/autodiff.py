@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import gmres
 
-from mtkernels._lapack import eigvalsh
-from mtkernels._precision import epsilon
-from mtkernels._pytree import Array, Tree, is_concrete
-from mtkernels._warnings import ConvergenceWarning, warn
+from mtkernels._base.lapack import eigvalsh
+from mtkernels._base.precision import epsilon
+from mtkernels._base.pytree import Array, Tree, is_concrete
+from mtkernels._base.warning import ConvergenceWarning, warn
 
 _KRYLOV_VECTORS = 50
 _MOST_ROUNDS = 200

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mtkernels._pytree import Array, Condition
+from mtkernels._base.pytree import Array, Condition
 
 
 def finite(x: Array) -> Condition:

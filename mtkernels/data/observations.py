@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtkernels import _rules
-from mtkernels._inputs import (
+from mtkernels._base import rules
+from mtkernels._base.pytree import Array, Condition, Node, is_concrete, static
+from mtkernels.data.inputs import (
     as_floats,
     as_inputs,
     as_targets,
@@ -19,10 +20,9 @@ from mtkernels._inputs import (
     namespace,
     warn_if_reordered,
 )
-from mtkernels._pytree import Array, Condition, Node, is_concrete, static
-from mtkernels._sparse import SparseRows
-from mtkernels.labels import Labels, encode, untraced
-from mtkernels.tiles import Tiles
+from mtkernels.data.labels import Labels, encode, untraced
+from mtkernels.data.sparse import SparseRows
+from mtkernels.data.tiles import Tiles
 
 
 class Names(Node):
@@ -188,8 +188,8 @@ class Data(Node):
 
     def conditions(self) -> Iterator[Condition]:
         stored = self.X.values if isinstance(self.X, SparseRows) else self.X
-        yield _rules.finite(stored)[0] & _rules.finite(self.y)[0], "X and y must be finite"
-        yield _rules.non_negative(self.weight)[0], "weight must be finite and not negative"
+        yield rules.finite(stored)[0] & rules.finite(self.y)[0], "X and y must be finite"
+        yield rules.non_negative(self.weight)[0], "weight must be finite and not negative"
 
     def __repr__(self) -> str:
         return f"Data({self.layout}, {self.X.shape[0]} rows, {self.X.shape[-1]} features, {self.n_tasks} tasks)"

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from mtkernels import _lapack
-from mtkernels._precision import epsilon, tiny
-from mtkernels._pytree import Array, Node, static
+from mtkernels._base import lapack
+from mtkernels._base.precision import epsilon, tiny
+from mtkernels._base.pytree import Array, Node, static
 
 
 def root(variance: Array) -> Array:
@@ -63,7 +63,7 @@ def matrix_root(covariance: Array) -> Array:
 
 
 def _root_spectrum(matrix: Array) -> tuple[Array, Array]:
-    eigenvalues, vectors = _lapack.eigh(matrix)
+    eigenvalues, vectors = lapack.eigh(matrix)
     return vectors, jnp.sqrt(jnp.maximum(eigenvalues, epsilon(matrix)))
 
 
@@ -86,7 +86,7 @@ def eigen_map(function: Callable, matrix: Array, parameters: Any) -> tuple[tuple
     Returns a matrix for each new spectrum, with the same eigenvectors, and `extra`. The function
     may couple the eigenvalues, but must treat them all alike.
     """
-    eigenvalues, vectors = _lapack.eigh(matrix)
+    eigenvalues, vectors = lapack.eigh(matrix)
     spectra, extra = function(eigenvalues, parameters)
     return tuple(rebuild(vectors, spectrum) for spectrum in spectra), extra
 
@@ -94,7 +94,7 @@ def eigen_map(function: Callable, matrix: Array, parameters: Any) -> tuple[tuple
 @eigen_map.defjvp
 def _eigen_map_jvp(function: Callable, primals: tuple, tangents: tuple) -> tuple:
     (matrix, parameters), (d_matrix, d_parameters) = primals, tangents
-    eigenvalues, vectors = _lapack.eigh(matrix)
+    eigenvalues, vectors = lapack.eigh(matrix)
     change = vectors.T @ (d_matrix + d_matrix.T) @ vectors / 2
     (spectra, extra), (d_spectra, d_extra) = jax.jvp(
         function, (eigenvalues, parameters), (jnp.diagonal(change), d_parameters)
@@ -155,14 +155,14 @@ class Cholesky(Node):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _cholesky(matrix: Array, invert: bool) -> tuple[Array, Array]:
-    triangle = _lapack.inverse_cholesky(matrix) if invert else _lapack.cholesky(matrix)
+    triangle = lapack.inverse_cholesky(matrix) if invert else lapack.cholesky(matrix)
     return triangle, (-2 if invert else 2) * jnp.sum(jnp.log(jnp.diagonal(triangle, axis1=-2, axis2=-1)))
 
 
 @_cholesky.defjvp
 def _cholesky_jvp(invert: bool, primals: tuple, tangents: tuple) -> tuple:
     triangle, log_determinant = _cholesky(primals[0], invert)
-    inverse = triangle if invert else _lapack.invert_triangle(triangle)
+    inverse = triangle if invert else lapack.invert_triangle(triangle)
     change = product(product(inverse, tangents[0]), inverse.mT)
     lower = jnp.tril(change + change.mT, -1) / 2 + change * jnp.eye(change.shape[-1], dtype=change.dtype) / 2
     d_triangle = -product(lower, inverse) if invert else product(triangle, lower)

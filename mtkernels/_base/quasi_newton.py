@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mtkernels._precision import epsilon, tiny
-from mtkernels._pytree import Array, Node, choose
+from mtkernels._base.precision import epsilon, tiny
+from mtkernels._base.pytree import Array, Node, choose
 
 # A call ends once the slope has fallen to this share, or after this many steps.
 _REDUCTION, _STEPS = 1e-2, 40

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mtkernels._optional import require
+from mtkernels._base.optional import require
 
 
 def grid_frame(shape: tuple[int, ...], parameters: dict[str, Any], results: dict[str, Any]) -> Any:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from mtkernels._pytree import Array, is_concrete
-from mtkernels._sparse import SparseRows
-from mtkernels._warnings import warn
-from mtkernels.labels import Labels, encode, is_missing, show
+from mtkernels._base.pytree import Array, is_concrete
+from mtkernels._base.warning import warn
+from mtkernels.data.labels import Labels, encode, is_missing, show
+from mtkernels.data.sparse import SparseRows
 
 
 def namespace(*arrays: Any) -> Any:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from mtkernels._precision import epsilon
-from mtkernels._pytree import Array
+from mtkernels._base.precision import epsilon
+from mtkernels._base.pytree import Array
 
 
 def reach(array: Array) -> float:

@@ -1,0 +1,34 @@
+"""Imports point down the layers of docs/design.md."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import mtkernels
+
+LAYERS = [
+    {"_base"},
+    {"data", "kernels", "losses", "model", "objectives", "penalties", "structures", "task_matrix"},
+    {"gram"},
+    {"solvers"},
+    {"fitting"},
+    {"selection", "metrics", "priors"},
+    {"datasets", "distributed", "recipes", "relations", "saving", "streams", "svm", "testing"},
+    {"estimators", "plots", "__init__", "__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+ROOT = Path(mtkernels.__file__).parent
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "mtkernels":
+            yield from node.module.split(".")[1:2] or (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("name", sorted({path.relative_to(ROOT).parts[0] for path in ROOT.rglob("*.py")}))
+def test_imports_point_down(name):
+    level = LEVEL[name.removesuffix(".py")]
+    paths = [ROOT / name] if name.endswith(".py") else (ROOT / name).rglob("*.py")
+    assert [(path.name, other) for path in paths for other in imported(path) if LEVEL[other] > level] == []
