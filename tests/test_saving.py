@@ -22,6 +22,7 @@ from fixtures import make_saved
 
 import mtkernels as mtk
 from mtkernels import kernels, losses, penalties, structures
+from mtkernels._base.pytree import nodes
 from mtkernels.data.labels import Labels
 from mtkernels.saving.known import PARTS
 
@@ -76,7 +77,7 @@ def test_every_part_and_every_way_to_combine_them_comes_back(round_trip):
 
 def test_the_model_of_every_part_lacks_none():
     ours = library_subclasses(kernels.Kernel, structures.Structure, penalties.Penalty, losses.Loss)
-    used = {type(part) for part in mtk._pytree.nodes(make_saved.model_of_every_part())}
+    used = {type(part) for part in nodes(make_saved.model_of_every_part())}
     used |= {type(loss) for loss in make_saved.LOSSES}
     abstract = {base for kind in used for base in kind.__mro__[1:]} - used
     lacking = [kind.__name__ for kind in ours - abstract - used if not kind.__name__.startswith("_")]
