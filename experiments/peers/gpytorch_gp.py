@@ -104,7 +104,8 @@ def _tune_and_predict(model: gpytorch.models.ExactGP, X_new: np.ndarray, steps: 
         return value
 
     # A line search needs exact values, where GPyTorch would use stochastic estimates above 800 rows.
-    with gpytorch.settings.max_cholesky_size(10**6):
+    # A higher limit would make it factor a Kronecker product densely, which its own exact solve avoids.
+    with gpytorch.settings.max_cholesky_size(len(model.train_targets)):
         optimizer.step(loss)
         model.eval()
         with torch.no_grad(), gpytorch.settings.skip_posterior_variances(), gpytorch.settings.debug(False):

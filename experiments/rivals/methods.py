@@ -35,16 +35,17 @@ def default(train: Dataset, test: Dataset) -> np.ndarray:
 
 
 def linear(tasks: structures.Structure, train: Dataset, test: Dataset) -> np.ndarray:
-    """Ridge or logistic regression on standardised inputs, with the slopes' and intercept's shrinkage validated."""
+    """Ridge or logistic regression on centred inputs. Cross-validation sets the shrinkage, and whether to scale."""
     loss, level = (losses.Logistic(), 0.0) if _two_classes(train) else (losses.Squared(), train.y.mean())
     shift, scale = train.X.mean(axis=0), np.where(np.ptp(train.X, axis=0) > 0, train.X.std(axis=0), 1)
 
-    def model(intercept: float, lam: float) -> mtk.Model:
-        return mtk.Model((kernels.Linear() + kernels.Constant(intercept)) * tasks, loss, lam)
+    def model(power: float, intercept: float, lam: float) -> mtk.Model:
+        return mtk.Model((kernels.Linear(scale**-power) + kernels.Constant(intercept)) * tasks, loss, lam)
 
-    data = mtk.Data.from_long((train.X - shift) / scale, train.y - level, train.task)
-    search = mtk.cross_validate(model, data, intercept=[1, 10, 100], lam=np.logspace(2.5, -0.5, 7), tol=1e-4)
-    return level + mtk.predict(search.fit, (test.X - shift) / scale, test.task)
+    data = mtk.Data.from_long(train.X - shift, train.y - level, train.task)
+    grid = {"power": [0, 2], "intercept": [1, 10, 100], "lam": np.logspace(2.5, -1.5, 9)}
+    search = mtk.cross_validate(model, data, tol=1e-4, **grid)
+    return level + mtk.predict(search.fit, test.X - shift, test.task)
 
 
 def logit(tasks: structures.Structure, train: Dataset, test: Dataset) -> np.ndarray:
