@@ -91,5 +91,5 @@ if __name__ == "__main__":
     parser = runner.command_line("benchmarks", benchmarks.__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--size", type=float, default=1.0, help="a factor on the contests' sizes")
-    parser.add_argument("--every", action="store_true", help="in width, every layout for each loss and structure")
+    parser.add_argument("--every", action="store_true", help="in width, all combinations and not a covering set")
     runner.main("benchmarks", benchmarks, parser)

@@ -1,6 +1,7 @@
 """Contests on grids of convex fits. Peers are imported on use, so that a missing one is skipped."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -63,7 +64,9 @@ def _peer_weights(name: str, data: Dataset, grid: dict) -> Weights:
     from experiments.peers import liblinear
 
     fit = getattr(liblinear, name)
-    fits = [[fit(data.X, data.y, data.task, mu=mu, C=C) for mu in grid["mu"]] for C in grid["C"]]
+    # At its defaults it stops at its cap on passes, which shows in the objective that is reported.
+    with warnings.catch_warnings(action="ignore"):
+        fits = [[fit(data.X, data.y, data.task, mu=mu, C=C) for mu in grid["mu"]] for C in grid["C"]]
     return np.array([[f.weights for f in row] for row in fits]), np.array([[f.shared for f in row] for row in fits])
 
 

@@ -42,9 +42,11 @@ _FEATURES, _LAMS = 10, [3.0, 1.0, 0.3]
 
 def table(run: Run, every: bool) -> list[dict[str, Any]]:
     chosen = list(cases(every))[:: 10 if run.quick else 1]
-    jobs = [(*case, "linear", size) for size in SIZES for case in chosen]
-    jobs += [(*case, "rbf", "small") for case in chosen[::3]]
-    jobs += [(*case, "rbf", "large") for case in chosen[::2] if case[2] != "long"]
+    jobs = [(*case, "linear", "large") for case in chosen]
+    # Small fits take milliseconds and seconds to compile, so by default they are sampled.
+    jobs += [(*case, "linear", "small") for case in chosen[:: 1 if every else 5]]
+    jobs += [(*case, "rbf", "small") for case in chosen[2 :: 1 if every else 7]]
+    jobs += [(*case, "rbf", "large") for case in chosen[1 :: 1 if every else 5] if case[2] != "long"]
     return [measure(*job) for job in run.each(jobs, "width")]
 
 

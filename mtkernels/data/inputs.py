@@ -63,7 +63,7 @@ def as_inputs(X: Any, ndim: int = 2, *, keep_sparse: bool = False) -> Array:
         raise ValueError(f"X must have shape {axes}; got {X.shape}")
     if is_concrete(X) and not np.isfinite(X).all():
         where = np.argwhere(~np.isfinite(X))[0]
-        raise _not_finite(where[0], where[-1])
+        raise _not_finite(int(where[0]), int(where[-1]))
     return X
 
 

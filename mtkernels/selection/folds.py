@@ -31,7 +31,7 @@ class Folds:
             questions = Folds.of(folds, data.replace(**firsts, rows_per_question=1), seed=seed)
             return Folds(np.repeat(questions.ids, k), of_tasks=False)
         of_tasks, observed = hold_out == "tasks", np.asarray(data.weight) > 0
-        units = task_of_entries(data) if of_tasks else np.indices(observed.shape)[0]
+        units: Any = task_of_entries(data) if of_tasks else np.indices(observed.shape)[0]
         used = np.bincount(units[observed], minlength=data.n_tasks if of_tasks else len(observed)) > 0
         count, loo = int(used.sum()), isinstance(folds, str) and folds == "loo"
         if loo:
