@@ -29,7 +29,7 @@ _BEST = {"marker": "*", "markersize": 15, "markeredgecolor": "black", "linestyle
 def task_matrix(
     fit: Fit | Any, *, term: int | None = None, normalize: bool = True, reorder: bool = True, ax: Axes = None
 ) -> Axes:
-    """The task matrix of a fit (or a plain matrix), with the tasks ordered by cluster.
+    """The task matrix of a fit (or a plain matrix, or a data frame), with the tasks ordered by cluster.
 
     Args:
         term: which term's matrix, in a model of several; by default the learned one.
@@ -45,7 +45,7 @@ def task_matrix(
     for edge in np.flatnonzero(np.diff(np.array(list(clusters.values()))[order])) + 0.5 if reorder else ():
         ax.axhline(edge, color="black", linewidth=0.6)
         ax.axvline(edge, color="black", linewidth=0.6)
-    names = np.array([str(task) for task in clusters])[order]
+    names = np.array([str(task) for task in getattr(fit, "columns", clusters)])[order]
     _name_ticks(ax.yaxis, names)
     _name_tasks(ax.xaxis, names, "ordered by cluster" if reorder else "in order")
     return ax

@@ -1,9 +1,11 @@
+import datetime
 import pickle
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -13,6 +15,8 @@ import mtkernels as mtk
 from mtkernels import kernels, losses, structures
 from mtkernels.estimators import MultiTaskClassifier, MultiTaskRegressor
 from mtkernels.estimators.predictors import Separate
+from mtkernels.estimators.sample import Sample
+from mtkernels.estimators.table import Encoding, Table
 
 SITES = np.array(["north", "east", "south", "west"])
 
@@ -60,6 +64,55 @@ def test_frames_of_either_kind_in_any_order_give_the_same_answer(regressor):
     np.testing.assert_allclose(MultiTaskRegressor(1).fit(X.to_numpy(), Y).predict(X_NEW.to_numpy()), expected)
 
 
+def test_further_columns_are_ignored_and_missing_ones_named(regressor):
+    np.testing.assert_array_equal(regressor.predict(X_NEW.assign(y=TRUTH_NEW)), regressor.predict(X_NEW))
+    with pytest.raises(ValueError, match=r"lacks the columns \['x'\]"):
+        regressor.predict(X_NEW.drop(columns="x"))
+
+
+def encoded(table):
+    table = Table.read(table)
+    return Encoding.of(table, None).inputs(table)
+
+
+def test_times_are_the_same_numbers_in_any_form():
+    days = pd.date_range("2020-01-01", periods=3)
+    expected = encoded(pd.DataFrame({"day": days}))
+    for column in (days.date, days.to_period("D"), days.tz_localize("UTC"), days - pd.Timestamp(0)):
+        np.testing.assert_array_equal(encoded(frame := pd.DataFrame({"day": column})), expected)
+        np.testing.assert_array_equal(encoded(frame.astype(object).to_numpy()), expected)
+    np.testing.assert_array_equal(encoded(pl.DataFrame({"day": list(days.date)})), expected)
+    assert encoded(pl.DataFrame({"hour": [datetime.time(1), datetime.time(2)]})).tolist() == [[3600], [7200]]
+
+
+def test_other_labels_are_categories_and_names_are_left_out():
+    for column in (pd.interval_range(0, 3), pd.array([True, None, False], "boolean")):
+        indicators = encoded(pd.DataFrame({"label": column}))
+        np.testing.assert_array_equal(indicators @ indicators.T, np.eye(3))
+    named = X.assign(name=[f"row {i}" for i in range(len(X))])
+    np.testing.assert_array_equal(encoded(named), encoded(X))
+    np.testing.assert_array_equal(encoded(named[["name"]]), np.zeros((len(X), 1)))
+
+
+def test_survey_weights_do_not_prove_that_there_is_no_noise():
+    rng = np.random.default_rng(10)
+    y, weight = TRUTH + 6 * rng.normal(size=len(X)), rng.integers(200, 600, len(X))
+    predicted = MultiTaskRegressor("site").fit(X, y, weight).predict(X_NEW)
+    assert np.sqrt(np.mean((predicted - TRUTH_NEW) ** 2)) < 4
+    tallies = Sample(np.arange(80.0)[:, None] // 2, np.arange(80.0)[:, None] % 2, np.full(80, 50.0), None, 1)
+    np.testing.assert_array_equal(tallies.without_copies().weight, 50)
+
+
+def test_rows_in_another_order_warn_and_a_failed_fit_leaves_no_model(regressor):
+    with pytest.warns(UserWarning, match="another order"):
+        regressor.score(X_NEW, pd.Series(TRUTH_NEW)[::-1])
+    again = pickle.loads(pickle.dumps(regressor))
+    with pytest.raises(ValueError, match="nothing is observed"):
+        again.fit(X, Y * np.nan)
+    with pytest.raises(NotFittedError):
+        again.predict(X)
+
+
 def test_unseen_tasks_and_categories(regressor):
     mean, std = regressor.predict(X_NEW.assign(site="centre"), return_std=True)
     assert np.corrcoef(mean, np.sin(3 * X_NEW["x"]))[0, 1] > 0.7
@@ -82,7 +135,7 @@ def test_outputs_with_gaps_borrow_from_each_other():
     fitted = MultiTaskRegressor().fit(x, outputs)
     assert list(fitted.tasks_) == ["cheap", "dear"]
     assert np.abs(fitted.predict(x) - truth)[x[:, 0] > 0.5, 1].mean() < 100
-    assert fitted.score(x, outputs) > 0.98
+    assert fitted.score(x, outputs[["dear", "cheap"]]) == fitted.score(x, outputs) > 0.98
 
 
 def test_unrelated_tasks_do_as_well_as_separate_fits():

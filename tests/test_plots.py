@@ -3,6 +3,7 @@ import io
 import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 
 import mtkernels as mtk
@@ -38,6 +39,11 @@ def drawn_ticks(ax):
     names = [label.get_text() for label in ax.get_xticklabels()]
     assert all(f">{name.replace('<', '&lt;').replace('>', '&gt;')}<" in picture.getvalue() for name in names)
     return names
+
+
+def test_task_matrix_keeps_the_labels_of_a_data_frame():
+    frame = pd.DataFrame(np.eye(4), index=NAMES, columns=NAMES)
+    assert drawn_ticks(plots.task_matrix(frame, reorder=False)) == NAMES
 
 
 def test_task_matrix_shows_blocks_and_names_as_text():

@@ -15,7 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from mtkernels._base.optional import require
-from mtkernels.data.inputs import as_count, as_floats, as_weights
+from mtkernels.data.inputs import as_count, as_floats, as_weights, column_names, in_column_order, warn_if_reordered
 from mtkernels.data.labels import Labels, encode, is_missing
 from mtkernels.estimators import automatic
 from mtkernels.estimators.predictors import Joint, Predictor
@@ -50,6 +50,9 @@ class _MultiTask(BaseEstimator):
         tags.target_tags.multi_output = True
         return tags
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_predictors")
+
     @property
     def task_matrix_(self) -> np.ndarray:
         """The T×T covariance of the fitted task functions over the training inputs, in the order of `tasks_`."""
@@ -70,10 +73,12 @@ class _MultiTask(BaseEstimator):
         fits = [predictor.fit for predictor in self._predictors if isinstance(predictor, Joint)]
         return fits[0] if len(fits) == 1 else fits
 
-    def _read(self, X: Any, y: np.ndarray, names: Any, sample_weight: Any) -> Sample:
+    def _read(self, X: Any, y: np.ndarray, names: Labels | None, sample_weight: Any) -> Sample:
         """Learn the table's form, and return its observed rows with the inputs ready for a model."""
+        self.__dict__.pop("_predictors", None)  # if this fit fails, the last one must not read the new encoding
         table = Table.read(X)
         validate_data(self, X, skip_check_array=True)
+        self._outputs = names if names is not None and len(names) > 1 else None
         self._encoding = Encoding.of(table, self.task)
         self._columns = table.names if hasattr(X, "columns") else None
         inputs, self._flat = self._encoding.inputs(table), y.ndim == 1
@@ -81,7 +86,7 @@ class _MultiTask(BaseEstimator):
             raise ValueError(f"y must have shape ({len(inputs)},) or ({len(inputs)}, outputs), like X; got {y.shape}")
         y, task = y.reshape(len(y), -1), None
         if self._encoding.task is None:
-            self._labels = Labels(range(y.shape[1]) if names is None else names)
+            self._labels = Labels(range(y.shape[1])) if names is None else names
         elif y.shape[1] == 1:
             self._labels, task = encode(table.columns[self._encoding.task], "the task column")
         else:
@@ -92,7 +97,7 @@ class _MultiTask(BaseEstimator):
         if not len(sample):
             raise ValueError("nothing is observed: every y is NaN or has a sample_weight of zero")
         if self.model is None:
-            sample = sample.merged()
+            sample = sample.merged().without_copies()
         scaled = self.standardize or self.model is None
         self._scaling = Scaling.of(sample.X, sample.weight) if scaled else Scaling.none(inputs.shape[1])
         self._layout = None
@@ -139,8 +144,10 @@ class _MultiTask(BaseEstimator):
     def _shaped(self, answer: np.ndarray) -> np.ndarray:
         return answer[:, 0] if self._flat else answer
 
-    def _score(self, metric: Callable, X: Any, y: np.ndarray, sample_weight: Any) -> float:
+    def _score(self, metric: Callable, read: Callable, X: Any, y: Any, sample_weight: Any) -> float:
         predicted = self.predict(X)
+        warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
+        y = read(in_column_order(y, self._outputs, "y must have the columns it had in training"))
         if len(y) != len(predicted):
             raise ValueError(f"y has {len(y)} rows but X has {len(predicted)}")
         weight, scores = _counts(sample_weight, len(y)), []
@@ -169,11 +176,12 @@ class MultiTaskRegressor(RegressorMixin, _MultiTask):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Whole-number weights count rows; other weights are relative."""
+        """A whole-number weight is the same as repeating the row; other weights are relative."""
         targets = as_floats(_required(y), "y").astype(float)
         if np.isinf(targets).any():
             raise ValueError("y has infinite values; mark what was not observed with NaN")
-        sample = self._read(X, targets, getattr(y, "columns", None), sample_weight)
+        warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
+        sample = self._read(X, targets, column_names(y), sample_weight)
         self._predictors = [self._learn(sample, regression=True)]
         return self
 
@@ -185,7 +193,7 @@ class MultiTaskRegressor(RegressorMixin, _MultiTask):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² over the observed targets, averaged over the outputs."""
-        return self._score(r2_score, X, as_floats(y, "y"), sample_weight)
+        return self._score(r2_score, lambda y: as_floats(y, "y"), X, y, sample_weight)
 
 
 class MultiTaskClassifier(ClassifierMixin, _MultiTask):
@@ -199,7 +207,7 @@ class MultiTaskClassifier(ClassifierMixin, _MultiTask):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Whole-number weights count rows; other weights are relative."""
+        """A whole-number weight is the same as repeating the row; other weights are relative."""
         labels = _as_labels(_required(y))
         seen = _observed(labels)
         given = np.array(labels[seen].tolist())
@@ -209,7 +217,8 @@ class MultiTaskClassifier(ClassifierMixin, _MultiTask):
         classes, codes = np.unique(labels[seen] if labels.dtype != object else given, return_inverse=True)
         targets = np.full(labels.shape, np.nan)
         targets[seen] = codes
-        sample = self._read(X, targets, getattr(y, "columns", None), sample_weight)
+        warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
+        sample = self._read(X, targets, column_names(y), sample_weight)
         present = np.unique(sample.y[~np.isnan(sample.y)]).astype(int)
         if len(present) < 2:
             raise ValueError(f"y must hold at least two classes; it has only one class, {classes[present][0]!r}")
@@ -256,7 +265,7 @@ class MultiTaskClassifier(ClassifierMixin, _MultiTask):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy over the observed targets, averaged over the outputs."""
-        return self._score(accuracy_score, X, _as_labels(y), sample_weight)
+        return self._score(accuracy_score, _as_labels, X, y, sample_weight)
 
 
 def _required(y: Any) -> Any:

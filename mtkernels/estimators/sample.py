@@ -10,6 +10,9 @@ from mtkernels.data import Data, Names
 from mtkernels.data.labels import Labels
 from mtkernels.data.tiles import Tiles, best_height
 
+# So few distinct rows are a design that was repeated, even if its outcomes never vary.
+_FEWEST_ROWS = 32
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -44,6 +47,17 @@ class Sample:
         keys = np.column_stack([self.X, np.nan_to_num(self.y, nan=np.inf), *([] if self.task is None else [self.task])])
         _, first, which = np.unique(keys, axis=0, return_index=True, return_inverse=True)
         return replace(self.take(first), weight=np.bincount(which.ravel(), self.weight))
+
+    def without_copies(self) -> Sample:
+        """Of merged rows: with relative weights, unless some repeated inputs differ in y.
+
+        True repeats of a noisy measurement disagree. Rows that never do are copies, or carry weights such
+        as a survey's, and counting them would prove that there is no noise.
+        """
+        inputs = np.unique(self.X if self.task is None else np.column_stack([self.X, self.task]), axis=0)
+        if len(inputs) < 0.99 * len(self):
+            return self
+        return replace(self, weight=self.weight * min(max(len(self), _FEWEST_ROWS) / self.weight.sum(), 1))
 
     def long(self) -> Sample:
         if self.task is not None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import datetime
 import numbers
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,9 @@ from mtkernels.data.labels import is_missing, show
 
 # A column's rarer categories are read as one that was not seen.
 _MOST_CATEGORIES = 256
+# More categories than this with one row each are names or free text, and are read the same way.
+_MOST_SINGLES = 16
+_EPOCH = datetime.datetime(1970, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -46,13 +51,13 @@ class Table:
 
 
 def in_training_order(X: Any, names: list[Any] | None) -> Any:
-    """A data frame that has the training columns, with them in that order; anything else as it is."""
+    """The training columns of a data frame, in their order; anything else as it is."""
     if names is None or not nw.dependencies.is_into_dataframe(X):
         return X
     frame = nw.from_native(X, eager_only=True)
-    return (
-        frame[:, [frame.columns.index(name) for name in names]].to_native() if set(frame.columns) == set(names) else X
-    )
+    if missing := [name for name in names if name not in frame.columns]:
+        raise ValueError(f"X lacks the columns {show(missing)}, which it had in training")
+    return frame[:, [frame.columns.index(name) for name in names]].to_native()
 
 
 @dataclass(frozen=True)
@@ -66,18 +71,16 @@ class Encoding:
     def of(table: Table, task: Any) -> Encoding:
         task, categories = None if task is None else table.position(task), {}
         for i, column in enumerate(table.columns):
-            if i != task and (i in table.categorical or _as_numbers(column) is None):
-                counts = Counter(_as_categories(column))
-                kept = sorted(counts, key=lambda category: (-counts[category], str(category)))[:_MOST_CATEGORIES]
-                categories[i] = {category: place for place, category in enumerate(sorted(kept, key=str))}
+            if i != task and (i in table.categorical or _is_yes_no_unknown(column) or _as_numbers(column) is None):
+                categories[i] = {category: place for place, category in enumerate(_common(_as_categories(column)))}
         return Encoding(task, categories)
 
     def inputs(self, table: Table) -> np.ndarray:
         blocks = [self._encode(table, i) for i in range(len(table.columns)) if i != self.task]
-        return np.column_stack(blocks) if blocks else np.zeros((len(table.columns[0]), 1))
+        return np.column_stack(blocks) if any(block.size for block in blocks) else np.zeros((len(table.columns[0]), 1))
 
     def _encode(self, table: Table, i: int) -> np.ndarray:
-        if places := self.categories.get(i):
+        if (places := self.categories.get(i)) is not None:
             found = np.array([places.get(category, -1) for category in _as_categories(table.columns[i])])
             return (found[:, None] == np.arange(len(places))).astype(float)
         if (values := _as_numbers(table.columns[i])) is None:
@@ -87,14 +90,46 @@ class Encoding:
         return values
 
 
+def _common(values: list[Any]) -> list[Any]:
+    """The categories that get an indicator."""
+    counts = Counter(values)
+    least = 2 if list(counts.values()).count(1) > _MOST_SINGLES else 1
+    ranked = sorted(counts, key=lambda category: (-counts[category], str(category)))[:_MOST_CATEGORIES]
+    return sorted((category for category in ranked if counts[category] >= least), key=str)
+
+
+def _is_yes_no_unknown(column: np.ndarray) -> bool:
+    return column.dtype == object and set(map(type, _as_categories(column))) == {bool, type(None)}
+
+
 def _as_numbers(column: np.ndarray) -> np.ndarray | None:
-    """None if the column holds text that is not numbers."""
+    """None if the column holds text that is not numbers, or other labels."""
     if column.dtype.kind in "mM":
         return (column - np.zeros((), column.dtype)) / np.timedelta64(1, "s")
+    if column.dtype.kind == "c":
+        raise ValueError("Complex data not supported in X")
+    if column.dtype == object:
+        column = np.fromiter(map(_in_seconds, _as_categories(column)), object)
     try:
-        return (np.array(_as_categories(column), object) if column.dtype == object else column).astype(float)
+        return column.astype(float)
     except ValueError:
         return None
+    except TypeError:
+        if all(isinstance(value, Hashable) for value in column):
+            return None
+        raise
+
+
+def _in_seconds(value: Any) -> Any:
+    """A time as the number that NumPy's times get; anything else as it is."""
+    value = getattr(value, "start_time", value)  # of a pandas period
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(_EPOCH, value)
+    if isinstance(value, datetime.datetime):
+        return value.timestamp() if value.tzinfo else (value - _EPOCH).total_seconds()
+    if isinstance(value, datetime.date):
+        value -= _EPOCH.date()
+    return value.total_seconds() if isinstance(value, datetime.timedelta) else value
 
 
 def _as_categories(column: np.ndarray) -> list[Any]:
