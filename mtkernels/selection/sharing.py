@@ -81,7 +81,7 @@ class Comparison:
         return grid_frame(self.tasks.shape, {"task": self.tasks}, scores | gains)
 
     def _verdict(self) -> str:
-        apart, pooled = (int(np.sign(gain.overall) * gain.clear) for gain in self.gains.values())
+        apart, pooled = (int(np.sign(gain.overall)) if gain.clear else 0 for gain in self.gains.values())
         if apart > 0:
             return {
                 1: "Sharing helped: the multi-task model beats both independent models and one pooled model.",
