@@ -4,7 +4,7 @@ import pytest
 import scipy.sparse
 
 import mtkernels as mtk
-from mtkernels import _sparse, kernels, losses, penalties, structures
+from mtkernels import kernels, losses, penalties, structures
 from mtkernels.data.sparse import SparseRows
 
 RANDOM = np.random.default_rng(0)
@@ -20,7 +20,7 @@ AFFINE = kernels.Linear() + kernels.Constant()
 
 @pytest.fixture(autouse=True)
 def no_matrix_is_small(monkeypatch):
-    monkeypatch.setattr(_sparse, "_SMALL", 0)
+    monkeypatch.setattr("mtkernels.data.sparse._SMALL", 0)
 
 
 def ridge(G, y, weight, lam):

@@ -10,7 +10,7 @@ import scipy.sparse
 
 from mtkernels._base.pytree import Array, is_concrete
 from mtkernels._base.warning import warn
-from mtkernels.data.labels import Labels, encode, is_missing, show
+from mtkernels.data.labels import Labels, encode, show, where_missing
 from mtkernels.data.sparse import SparseRows
 
 
@@ -29,7 +29,7 @@ def as_floats(values: Any, name: str) -> Array:
         if array.dtype.kind in "USTMmc":
             raise ValueError(f"its dtype is {array.dtype}")
         if array.dtype == object:
-            array = np.where(np.vectorize(is_missing, otypes=[bool])(array), np.nan, array)
+            array = np.where(where_missing(array), np.nan, array)
         single = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
         array = _aligned_copy(array, np.dtype(np.float32 if single else np.float64))
     except (TypeError, ValueError) as error:
@@ -87,7 +87,7 @@ def as_targets(y: Any, name: str) -> tuple[Array, Labels | None]:
     if is_concrete(y):
         array = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
         if array.dtype.kind in "UST" or (array.dtype == object and any(isinstance(v, str) for v in array.flat)):
-            observed = ~np.vectorize(is_missing, otypes=[bool])(array)
+            observed = ~where_missing(array)
             classes, codes = encode(array[observed], name)
             positions = np.full(array.shape, np.nan, np.float32)
             positions[observed] = codes

@@ -104,6 +104,10 @@ def is_missing(label: Any) -> bool:
     return label is None or not (isinstance(same, bool | np.bool_) and same)
 
 
+def where_missing(array: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(is_missing, array.flat), bool, array.size).reshape(array.shape)
+
+
 def show(labels: Any) -> str:
     return "[" + ", ".join(map(repr, labels[:5])) + (f", … {len(labels)} in all]" if len(labels) > 5 else "]")
 

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from mtkernels._base.optional import require
 from mtkernels.data.inputs import as_count, as_floats, as_weights, column_names, in_column_order, warn_if_reordered
-from mtkernels.data.labels import Labels, encode, is_missing
+from mtkernels.data.labels import Labels, encode, where_missing
 from mtkernels.estimators import automatic
 from mtkernels.estimators.predictors import Joint, Predictor
 from mtkernels.estimators.sample import Sample, Scaling
@@ -283,7 +283,7 @@ def _as_labels(y: Any) -> np.ndarray:
 
 
 def _observed(y: np.ndarray) -> np.ndarray:
-    return ~np.vectorize(is_missing, otypes=[bool])(y)
+    return ~where_missing(y)
 
 
 def _counts(sample_weight: Any, n: int) -> np.ndarray:
