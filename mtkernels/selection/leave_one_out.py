@@ -29,7 +29,7 @@ from mtkernels.model import Model
 from mtkernels.task_matrix import TaskMatrix
 
 # Rows, or points of a grid, are taken in batches of about this many numbers.
-_BATCH_NUMBERS = 2**21
+_BATCH_NUMBERS = 2**22
 
 
 @precise
