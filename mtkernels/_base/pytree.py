@@ -152,6 +152,11 @@ def form(tree: Any) -> tuple:
     return structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
+def fingerprint(tree: Any) -> tuple:
+    """Equal for concrete trees of the same form with the same numbers."""
+    return form(tree), *(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree))
+
+
 def nodes(tree: Any) -> Iterator[Node]:
     """Every part in a tree, outermost first."""
     if isinstance(tree, Node):

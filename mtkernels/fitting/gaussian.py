@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtkernels._base import lapack, rules
+from mtkernels._base.autodiff import refuse_derivative
 from mtkernels._base.linalg import Cholesky, add_diagonal, safe_sqrt
 from mtkernels._base.memory import refuse_if_too_large
 from mtkernels._base.precision import cast, epsilon, tiny
@@ -269,14 +270,5 @@ def _differentiable_once(tree: Tree) -> Tree:
 
 @_differentiable_once.defjvp
 def _first_derivative(primals: tuple, tangents: tuple) -> tuple:
-    return _not_differentiable(primals[0]), tangents[0]
-
-
-@jax.custom_jvp
-def _not_differentiable(tree: Tree) -> Tree:
-    return tree
-
-
-@_not_differentiable.defjvp
-def _refuse(primals: tuple, tangents: tuple) -> tuple:
-    raise NotImplementedError("the evidence has first derivatives only; take finite differences of its gradient")
+    message = "the evidence has first derivatives only; take finite differences of its gradient"
+    return refuse_derivative(primals[0], message), tangents[0]

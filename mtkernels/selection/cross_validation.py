@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from mtkernels._base.memory import refuse_if_too_large
 from mtkernels._base.precision import precise
 from mtkernels._base.progress import progress
-from mtkernels._base.pytree import form, is_concrete
+from mtkernels._base.pytree import fingerprint, is_concrete
 from mtkernels._base.warning import ConvergenceWarning, warn
 from mtkernels.data import Data
 from mtkernels.fitting.fit import Job, fit
@@ -168,8 +167,3 @@ class Trial:
                 scores[best] = np.nan
             del job
         return chosen
-
-
-def fingerprint(part: Any) -> tuple:
-    """Equal for parts of the same form with the same numbers."""
-    return form(part), *(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(part))

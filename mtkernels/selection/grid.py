@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from mtkernels._base.precision import precise
-from mtkernels._base.pytree import form, is_concrete
+from mtkernels._base.pytree import fingerprint, form, is_concrete
 from mtkernels.data import Data
 from mtkernels.data.inputs import namespace
 from mtkernels.fitting.fit import Job, checked
@@ -81,8 +81,7 @@ def sharing_work(models: dict[Point, Model]) -> list[list[Point]]:
     """The points in groups whose models have one form and the same kernels, and so can share a `Job`."""
     groups: dict[Any, list[Point]] = {}
     for point, model in models.items():
-        kernels = tuple(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(model.kernels))
-        groups.setdefault((form(model), kernels), []).append(point)
+        groups.setdefault((form(model), fingerprint(model.kernels)), []).append(point)
     return list(groups.values())
 
 

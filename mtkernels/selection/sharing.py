@@ -12,9 +12,10 @@ from scipy import special
 
 from mtkernels._base.frames import grid_frame
 from mtkernels._base.precision import cast, precise
+from mtkernels._base.pytree import fingerprint
 from mtkernels.data import Data
 from mtkernels.model import Model, MultiTaskKernel, Structure, Term
-from mtkernels.selection.cross_validation import Trial, fingerprint, read_grid
+from mtkernels.selection.cross_validation import Trial, read_grid
 from mtkernels.selection.folds import Folds
 from mtkernels.selection.scores import CrossValidation
 from mtkernels.solvers import Solver
