@@ -35,6 +35,8 @@ class Gram(Node):
     explicit: ClassVar[bool] = False
     # Solves are iterative, so a rough one costs less.
     matrix_free: ClassVar[bool] = False
+    # A solve costs the same however unequal the weights are.
+    takes_any_weights: ClassVar[bool] = False
 
     def with_tasks(self, tasks: tuple[TaskMatrix, ...]) -> Self:
         """The same kernels and data under other structures. Nothing is computed again."""
@@ -48,6 +50,15 @@ class Gram(Node):
     @property
     def metric_is_weight(self) -> bool:
         return True
+
+    @property
+    def factor_cost(self) -> float:
+        """About how many solves take as long as a new factor."""
+        return 0.0
+
+    def reweighted(self, factors: Array) -> Self:
+        """The same with each entry's weight multiplied by its factor, if it `takes_any_weights`."""
+        return self.replace(weight=self.weight * factors)
 
     def arrange(self, values: Array) -> Array:
         """Entries, from an array shaped like `data.y`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,8 @@ class DenseGram(Gram):
     # The most rows in a task, if solving task by task would save memory.
     block_size: int | None = static()
 
+    takes_any_weights: ClassVar[bool] = True
+
     @classmethod
     def build(cls, kernels: tuple[Kernel, ...], data: Data, *rest: Any) -> Self:
         matrices = tuple(kernel.matrix(data.inputs, data.inputs) for kernel in kernels)
@@ -68,6 +70,15 @@ class DenseGram(Gram):
         ):
             block_size = data.tiles.largest_task
         return cls(data.y, data.entry_weight, largest, (), matrices, roots, task, data.n_tasks, block_size, *rest)
+
+    @property
+    def factor_cost(self) -> float:
+        return (self._uncoupled_size or self.y.size) / 40
+
+    @property
+    def _uncoupled_size(self) -> int | None:
+        """The size of the blocks, if the system is factored task by task."""
+        return None if any(A.rank for A in self.tasks) else self.block_size
 
     def adjoint(self, term: int, c: Array) -> Array:
         coefficients = self._by_task(c)
@@ -114,8 +125,8 @@ class DenseGram(Gram):
 
     def factor(self, scale: Array, curvature: Curvature | None = None, *, repeated: bool = False) -> KernelSystem:
         curvature = (curvature or Curvature.diagonal(self.metric)).weighted(scale)
-        if self.block_size is not None and not any(A.rank for A in self.tasks):
-            rows, whitened = self._blocks(curvature.root, self.block_size)
+        if size := self._uncoupled_size:
+            rows, whitened = self._blocks(curvature.root, size)
         elif curvature.probabilities is None:
             rows, whitened = None, curvature.root.reshape(-1, 1) * self.matrix() * curvature.root.ravel()
         else:

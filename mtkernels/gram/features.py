@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,8 @@ class FeatureGram(WeightGram):
     # Terms that are one function for all tasks, between which no per-task moments are needed.
     pooled: tuple[bool, ...] = static()
 
+    takes_any_weights: ClassVar[bool] = True
+
     @classmethod
     def build(cls, kernels: tuple[Kernel, ...], data: Data, pooled: tuple[bool, ...]) -> Self:
         X, y, weight, tiles = data.X, data.y, data.entry_weight, data.tiles
@@ -36,6 +38,20 @@ class FeatureGram(WeightGram):
         largest = tuple(jnp.max(jnp.sum(term**2, axis=-1)) for term in features)
         gram = cls(y, weight, largest, (), features, tiles, {}, pooled)
         return gram.replace(moments=gram._moments(Curvature.diagonal(weight[:, :1] if data.complete else weight)))
+
+    @property
+    def factor_cost(self) -> float:
+        widths = [term.shape[-1] for term in self.features]
+        coupled = sum(width * A.rank for width, A in zip(widths, self.tasks, strict=True))
+        read = self.y.size * sum(widths)
+        return (read * sum(widths) + coupled**3 / 10) / (4 * read + 2 * coupled**2)
+
+    def reweighted(self, factors: Array) -> Self:
+        weight = self.weight * factors
+        moments = jax.lax.cond(
+            jnp.all(factors == 1), lambda: self.moments, lambda: self._moments(Curvature.diagonal(weight))
+        )
+        return self.replace(weight=weight, moments=moments)
 
     def arrange(self, values: Array) -> Array:
         return values if self.tiles is None else self.tiles.arrange(values)

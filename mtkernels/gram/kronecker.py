@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from functools import reduce
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,8 @@ class KroneckerGram(DenseGram):
     eigenvectors: Array
     complete: bool = static()
 
+    takes_any_weights: ClassVar[bool] = False
+
     @classmethod
     def decompose(cls, kernels: tuple[Kernel, ...], data: Data) -> Self:
         observed = jnp.sum(data.weight > 0, axis=1, keepdims=True)
@@ -76,6 +78,10 @@ class KroneckerGram(DenseGram):
     @property
     def metric_is_weight(self) -> bool:
         return self.complete
+
+    @property
+    def factor_cost(self) -> float:
+        return 0.0
 
     def factor(self, scale: Array, curvature: Curvature | None = None, *, repeated: bool = False) -> KernelSystem:
         A = jax.lax.stop_gradient(reduce(operator.add, self.tasks).dense(self.y.dtype))

@@ -1,50 +1,39 @@
 """The single loop that fits every loss with every convex structure, given or learned.
 
 Steps (see `splitting`) come in strides, each ending in an Anderson jump. Every second stride is
-certified, and ever more rarely the stiffnesses adapt to the data, which costs a factorisation.
+certified, and ever more rarely the stiffnesses adapt (see `stiffness`), which costs a factorisation.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from mtkernels._base.linalg import safe_sqrt
-from mtkernels._base.pytree import Array, Node, add_scaled, choose
-from mtkernels.gram import Gram
+from mtkernels._base.pytree import Array
 from mtkernels.model import Model
 from mtkernels.penalties.nonconvex import is_not_convex
 from mtkernels.solvers.anderson import Anderson
 from mtkernels.solvers.certificate import certify
 from mtkernels.solvers.driver import Progress, Solver, Stop
 from mtkernels.solvers.problem import Iterate, Problem
-from mtkernels.solvers.splitting import Pass, Sides, Splitting, covector, share
+from mtkernels.solvers.splitting import Pass, Sides, Splitting, share
+from mtkernels.solvers.stiffness import ROUND, Loop, adapted, prox_input, worth_factoring
 from mtkernels.task_matrix import TaskMatrix
 
-_STRIDE, _ROUND = 5, 10
+_STRIDE = 5
 _PATIENCE = 100  # rounds, or half of those so far: the best point can stand for long on a slow problem
-# A stiffness changes by at most the first factor; less than the second is not worth a factorisation.
-_LARGEST_CHANGE, _SMALLEST_CHANGE = 5.0, 1.5
-
-
-class Loop(Node):
-    point: Sides
-    found: Pass
-    stiffness: Sides
-    mark: tuple[Sides, Sides]  # the primal and the dual when the stiffnesses were last considered
-    marked_objective: Array
-    due: Array  # the step at which they next are
-    changed: Array
-    progress: Progress
 
 
 class ADMM(Solver):
     """Alternates a C-step with a shifted A-step, and reaches the optimum even where the best A is singular."""
 
     default_steps: ClassVar[int] = 20_000
-    steps_per_check: ClassVar[int] = _ROUND
+    steps_per_check: ClassVar[int] = ROUND
 
     def check(self, model: Model) -> None:
         for penalty in filter(None, model.penalties):
@@ -56,20 +45,15 @@ class ADMM(Solver):
 
     def resume(self, problem: Problem, progress: Progress, stop: Stop) -> Progress:
         """Go on from the best point so far, if it is not good enough."""
-        load = problem.gram.load(problem.gram.y)
 
-        def running(loop: Loop) -> Array:
-            return loop.progress.running(stop, jnp.maximum(_PATIENCE, loop.progress.checks // 2))
+        def running(progress: Progress) -> Array:
+            return progress.running(stop, jnp.maximum(_PATIENCE, progress.checks // 2))
 
-        def run_until_adapted(loop: Loop) -> Loop:
-            splitting = Splitting.of(problem, loop.stiffness, load)
-            return jax.lax.while_loop(
-                lambda state: running(state[0]) & ~state[0].changed,
-                lambda state: _round(splitting, stop, *state),
-                (loop.replace(changed=jnp.asarray(False)), Anderson.empty(loop.point, problem.lam.dtype)),
-            )[0]
-
-        return jax.lax.while_loop(running, run_until_adapted, self.begin(problem, progress)).progress
+        loop = self.begin(problem, progress)
+        # The options of a question share one prox, and so one stiffness.
+        if loop.stiffness.loss is not None and problem.gram.takes_any_weights and problem.loss.targets != "choices":
+            loop = loop.replace(emphasis=jnp.ones_like(problem.gram.y))
+        return run_rounds(problem, loop, running, functools.partial(_round, stop))
 
     def begin(self, problem: Problem, progress: Progress) -> Loop:
         """The state whose primal and dual point are those of the best so far."""
@@ -89,11 +73,12 @@ class ADMM(Solver):
             {q: TaskMatrix(problem.n_tasks, jnp.ones(problem.n_tasks, size.dtype)) for q in blocks}
         )
         found = Pass(primal, dual, blocks, self.blank(shifted).theta, functions)
-        due = progress.steps + _ROUND
+        due = progress.steps + ROUND
         return Loop(
             prox_input(found, stiffness),
             found,
             stiffness,
+            None,
             (primal, dual),
             progress.certificate.objective,
             due,
@@ -102,13 +87,23 @@ class ADMM(Solver):
         )
 
 
-def prox_input(found: Pass, stiffness: Sides) -> Sides:
-    """The input at which the proxes give this primal and dual point."""
-    return jax.tree.map(lambda primal, dual, scale: primal + dual / scale, found.primal, found.dual, stiffness)
+def run_rounds(problem: Problem, first: Loop, running: Callable[[Progress], Array], advance: Callable) -> Progress:
+    """Repeat `advance(splitting, loop, memory)`, with a new factor and an empty memory after each adaptation."""
+    load = problem.gram.load(problem.gram.y)
+
+    def until_adapted(loop: Loop) -> Loop:
+        splitting = Splitting.of(problem, loop.stiffness, loop.emphasis, load)
+        return jax.lax.while_loop(
+            lambda state: running(state[0].progress) & ~state[0].changed,
+            lambda state: advance(splitting, *state),
+            (loop.replace(changed=jnp.asarray(False)), Anderson.empty(loop.point, problem.lam.dtype)),
+        )[0]
+
+    return jax.lax.while_loop(lambda loop: running(loop.progress), until_adapted, first).progress
 
 
-def _round(splitting: Splitting, stop: Stop, loop: Loop, memory: Anderson) -> tuple[Loop, Anderson]:
-    steps = jnp.minimum(_ROUND, stop.max_steps - loop.progress.steps)
+def _round(stop: Stop, splitting: Splitting, loop: Loop, memory: Anderson) -> tuple[Loop, Anderson]:
+    steps = jnp.minimum(ROUND, stop.max_steps - loop.progress.steps)
 
     def stride(index: Array, state: tuple) -> tuple:
         point, found, memory, _ = state
@@ -121,31 +116,5 @@ def _round(splitting: Splitting, stop: Stop, loop: Loop, memory: Anderson) -> tu
     point, found, memory, residual = jax.lax.fori_loop(0, -(-steps // _STRIDE), stride, first)
     iterate = splitting.iterate(found)
     progress = loop.progress.record(iterate, certify(splitting.problem, iterate), steps, residual)
-    return adapted(splitting.problem.gram, loop.replace(point=point, found=found, progress=progress)), memory
-
-
-def adapted(gram: Gram, loop: Loop) -> Loop:
-    """Move each stiffness halfway, in logarithms, to the ratio of its dual's travel to its primal's."""
-    now, steps = (loop.found.primal, loop.found.dual), loop.progress.steps
-    primal, dual = (jax.tree.map(jnp.vdot, moved, covector(gram, moved)) for moved in add_scaled(now, -1, loop.mark))
-
-    def change(stiffness: Array, primal_travel: Array, dual_travel: Array) -> Array:
-        ratio = (dual_travel / primal_travel) ** 0.25 / jnp.sqrt(stiffness)
-        return jnp.where(jnp.isnan(ratio), 1, jnp.clip(ratio, 1 / _LARGEST_CHANGE, _LARGEST_CHANGE))
-
-    changes, due = jax.tree.map(change, loop.stiffness, primal, dual), steps >= loop.due
-    known = loop.progress.certificate
-    if changes.loss is not None:
-        # A stiffer loss favours the primal. Once that has settled, its stillness would raise ρ without end.
-        settled = (steps > 100) & (known.objective - known.bound > 30 * (loop.marked_objective - known.objective))
-        changes = changes.replace(loss=jnp.where(settled, jnp.minimum(changes.loss, 1), changes.loss))
-    changed = due & jnp.any(jnp.abs(jnp.log(jnp.array(jax.tree.leaves(changes)))) > jnp.log(_SMALLEST_CHANGE))
-    stiffness = choose(changed, jax.tree.map(jnp.multiply, loop.stiffness, changes), loop.stiffness)
-    return loop.replace(
-        point=choose(changed, prox_input(loop.found, stiffness), loop.point),
-        stiffness=stiffness,
-        mark=choose(due, now, loop.mark),
-        marked_objective=jnp.where(due, known.objective, loop.marked_objective),
-        due=jnp.where(due, steps + jnp.maximum(_ROUND, steps // 5), loop.due),
-        changed=changed,
-    )
+    due = (progress.steps >= loop.due) & worth_factoring(splitting.shifted, progress, stop.tol)
+    return adapted(splitting.problem.gram, loop.replace(point=point, found=found, progress=progress), due), memory

@@ -18,12 +18,13 @@ from mtkernels._base.pytree import Array, Node, add_scaled, choose
 from mtkernels.gram import Gram
 from mtkernels.model import Model
 from mtkernels.penalties.nonconvex import Parameterised
-from mtkernels.solvers.admm import ADMM, Loop, adapted, prox_input
+from mtkernels.solvers.admm import ADMM, run_rounds
 from mtkernels.solvers.anderson import Anderson
 from mtkernels.solvers.certificate import certify
 from mtkernels.solvers.driver import Progress, Stop
 from mtkernels.solvers.problem import Problem
 from mtkernels.solvers.splitting import Pass, Sides, Splitting, covector
+from mtkernels.solvers.stiffness import Loop, adapted, prox_input
 
 _PATIENCE = 300  # rounds
 _MARGIN = 20.0  # of a stiffness over the downward curvature; over-relaxed steps need more than 10
@@ -38,8 +39,7 @@ class _Standing(Node):
     objective: Array  # the last
 
 
-class _Guarded(Node):
-    loop: Loop
+class _Guarded(Loop):
     floor: Sides
     now: _Standing
     before: _Standing
@@ -59,26 +59,13 @@ class NonConvex(ADMM):
             raise ValueError("NonConvex needs a Learned structure; leave `solver` out")
 
     def resume(self, problem: Problem, progress: Progress, stop: Stop) -> Progress:
-        load = problem.gram.load(problem.gram.y)
-
-        def running(state: _Guarded) -> Array:
-            return state.loop.progress.running(stop, _PATIENCE)
-
-        def run_until_adapted(state: _Guarded) -> _Guarded:
-            splitting = Splitting.of(problem, state.loop.stiffness, load)
-            state = state.replace(loop=state.loop.replace(changed=jnp.asarray(False)))
-            return jax.lax.while_loop(
-                lambda both: running(both[0]) & ~both[0].loop.changed,
-                lambda both: self._round(splitting, stop, *both),
-                (state, Anderson.empty(state.loop.point, problem.lam.dtype)),
-            )[0]
-
         loop, unknown = self.begin(problem, progress), _Standing(problem.lam * jnp.inf, problem.lam * jnp.inf)
-        first = _Guarded(loop, jax.tree.map(jnp.zeros_like, loop.stiffness), unknown, unknown)
-        return jax.lax.while_loop(running, run_until_adapted, first).loop.progress
+        first = _Guarded(**vars(loop), floor=jax.tree.map(jnp.zeros_like, loop.stiffness), now=unknown, before=unknown)
+        advance = functools.partial(self._round, stop)
+        return run_rounds(problem, first, lambda progress: progress.running(stop, _PATIENCE), advance)
 
-    def _round(self, splitting: Splitting, stop: Stop, state: _Guarded, memory: Anderson) -> tuple[_Guarded, Anderson]:
-        loop, gram = state.loop, splitting.problem.gram
+    def _round(self, stop: Stop, splitting: Splitting, loop: _Guarded, memory: Anderson) -> tuple[_Guarded, Anderson]:
+        gram = splitting.problem.gram
         steps = jnp.minimum(self.steps_per_check, stop.max_steps - loop.progress.steps)
         (image, found), (last_point, last) = jax.lax.fori_loop(
             0, steps, lambda _, pair: (splitting.step(*pair[0]), pair[0]), ((loop.point, loop.found),) * 2
@@ -91,12 +78,13 @@ class NonConvex(ADMM):
         iterate = splitting.iterate(found)
         certificate = certify(splitting.problem, iterate)
         stationarity = _stationarity(gram, loop.stiffness, add_scaled(image, -1, last_point), found)
-        progress = loop.progress.record(iterate, certificate, steps, stationarity)
-        state = state.replace(
-            loop=loop.replace(point=choose(ahead, jumped, image), found=found, progress=progress),
-            now=_Standing(jnp.minimum(state.now.stationarity, stationarity), certificate.objective),
+        loop = loop.replace(
+            point=choose(ahead, jumped, image),
+            found=found,
+            progress=loop.progress.record(iterate, certificate, steps, stationarity),
+            now=_Standing(jnp.minimum(loop.now.stationarity, stationarity), certificate.objective),
         )
-        return _adapted_above_floor(gram, state, _downward_curvature(gram, last, found)), memory
+        return _adapted_above_floor(gram, loop, _downward_curvature(gram, last, found)), memory
 
 
 def _products(gram: Gram, left: Sides, right: Sides) -> Sides:
@@ -126,8 +114,8 @@ def _downward_curvature(gram: Gram, last: Pass, found: Pass) -> Sides:
     )
 
 
-def _adapted_above_floor(gram: Gram, state: _Guarded, curvature: Sides) -> _Guarded:
-    loop, now, before = state.loop, state.now, state.before
+def _adapted_above_floor(gram: Gram, loop: _Guarded, curvature: Sides) -> _Guarded:
+    now, before = loop.now, loop.before
     due = loop.progress.steps >= loop.due
     # A cycle that hides its curvature still shows, as a stretch in which nothing improved.
     stalled = due & (now.stationarity > 0.7 * before.stationarity) & (now.objective >= before.objective)
@@ -137,14 +125,15 @@ def _adapted_above_floor(gram: Gram, state: _Guarded, curvature: Sides) -> _Guar
         needed = jnp.minimum(jnp.where(stalled, jnp.inf, _MARGIN * curvature), _RISE * stiffness)
         return jnp.maximum(needed, jnp.where(due & ~stalled, _SINK * floor, floor))
 
-    floor, moved = jax.tree.map(raised, state.floor, curvature, loop.stiffness), adapted(gram, loop)
+    floor, moved = jax.tree.map(raised, loop.floor, curvature, loop.stiffness), adapted(gram, loop, due)
     wanted = jax.tree.map(jnp.maximum, moved.stiffness, floor)
     ratios = jnp.array(jax.tree.leaves(jax.tree.map(jnp.divide, wanted, loop.stiffness)))
     changed = jnp.any(jnp.abs(jnp.log(ratios)) > -jnp.log(_SINK))
-    loop = moved.replace(
+    return moved.replace(
         stiffness=choose(changed, wanted, loop.stiffness),
         point=choose(changed, prox_input(loop.found, wanted), loop.point),
         changed=changed,
+        floor=floor,
+        now=choose(due, now.replace(stationarity=jnp.full_like(now.stationarity, jnp.inf)), now),
+        before=choose(due, now, before),
     )
-    fresh = now.replace(stationarity=jnp.full_like(now.stationarity, jnp.inf))
-    return _Guarded(loop, floor, choose(due, fresh, now), choose(due, now, before))

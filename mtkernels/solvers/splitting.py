@@ -30,6 +30,10 @@ class Sides(Node):
     loss: Array | None
     learned: dict[int, Array]
 
+    def emphasised(self, emphasis: Array | None, power: int = 1) -> Sides:
+        """With the loss's value multiplied by each entry's emphasis, or a power of it."""
+        return self if emphasis is None else self.replace(loss=self.loss * emphasis**power)
+
 
 class Pass(Node):
     """What one step found."""
@@ -45,18 +49,20 @@ class Splitting(Node):
     """The step, for as long as the stiffnesses stay the same."""
 
     problem: Problem
-    stiffness: Sides
+    rho: Array | None
+    stiffness: Sides  # ρ times each entry's emphasis, and each σ
     shifted: Gram
     system: System
     constant_load: Any
 
     @staticmethod
-    def of(problem: Problem, stiffness: Sides, constant_load: Any) -> Splitting:
+    def of(problem: Problem, stiffness: Sides, emphasis: Array | None, constant_load: Any) -> Splitting:
         T, scale = problem.n_tasks, 1 / (2 * problem.lam)
         shifts = {q: TaskMatrix(T, jnp.full(T, 1 / (scale * sigma))) for q, sigma in stiffness.learned.items()}
         shifted = problem.with_added(shifts).gram
-        rho = 2 if stiffness.loss is None else stiffness.loss
-        return Splitting(problem, stiffness, shifted, shifted.factor(rho * scale, repeated=True), constant_load)
+        shifted = shifted if emphasis is None else shifted.reweighted(emphasis)
+        system = shifted.factor((2 if stiffness.loss is None else stiffness.loss) * scale, repeated=True)
+        return Splitting(problem, stiffness.loss, stiffness.emphasised(emphasis), shifted, system, constant_load)
 
     def step(self, point: Sides, last: Pass) -> tuple[Sides, Pass]:
         problem, gram, sigmas = self.problem, self.shifted, self.stiffness.learned
@@ -97,7 +103,7 @@ class Splitting(Node):
             dual = problem.loss.pull(gram.y, problem.values(theta, found.unshrunken))
             return Iterate(theta, found.blocks, values, dual, jnp.zeros_like(problem.lam))
         dual = -found.dual.loss / jnp.where(share(gram) > 0, share(gram), 1)
-        return Iterate(theta, found.blocks, values, dual, self.stiffness.loss)
+        return Iterate(theta, found.blocks, values, dual, self.rho)
 
     def covector(self, point: Sides) -> Sides:
         """Under the inner product that this defines, the step never lengthens a residual."""

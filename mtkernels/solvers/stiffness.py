@@ -1,0 +1,87 @@
+"""ADMM's state between rounds, and how its stiffnesses adapt to the data.
+
+A stiffness suits when it is the ratio of its dual's travel to its primal's. The rule serves ρ, each σ,
+and each entry of the loss alone. That last use is what makes a kinked loss quick: an entry at its kink
+wants to be stiff and one on a straight piece slack, and no single ρ suits both.
+"""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from mtkernels._base.pytree import Array, Node, add_scaled, choose
+from mtkernels.gram import Gram
+from mtkernels.solvers.driver import Progress
+from mtkernels.solvers.splitting import Pass, Sides, covector
+
+ROUND = 10  # steps between certificates
+# A stiffness changes by at most the first factor; less than the second is not worth a factorisation.
+_LARGEST_CHANGE, _SMALLEST_CHANGE = 5.0, 1.5
+_LARGEST_EMPHASIS = 50.0  # and its reciprocal is the smallest
+
+
+class Loop(Node):
+    point: Sides
+    found: Pass
+    stiffness: Sides
+    emphasis: Array | None  # each entry's factor on ρ
+    mark: tuple[Sides, Sides]  # the primal and the dual when the stiffnesses were last considered
+    marked_objective: Array
+    due: Array  # the step at which they next are
+    changed: Array
+    progress: Progress
+
+
+AnyLoop = TypeVar("AnyLoop", bound=Loop)
+
+
+def prox_input(found: Pass, stiffness: Sides) -> Sides:
+    """The input at which the proxes give this primal and dual point."""
+    return jax.tree.map(lambda primal, dual, scale: primal + dual / scale, found.primal, found.dual, stiffness)
+
+
+def worth_factoring(gram: Gram, progress: Progress, tol: Array) -> Array:
+    """Whether the steps still needed, at the pace so far, would take longer than a new factor."""
+    remaining = progress.steps * jnp.log(progress.error / tol) / jnp.maximum(-jnp.log(progress.error), 0)
+    return ~(remaining < gram.factor_cost)
+
+
+def adapted(gram: Gram, loop: AnyLoop, due: Array) -> AnyLoop:
+    """If `due`, move each stiffness halfway, in logarithms, to the one that suits."""
+    now, steps, emphasis = (loop.found.primal, loop.found.dual), loop.progress.steps, loop.emphasis
+    primal, dual = add_scaled(now, -1, loop.mark)
+
+    def travel(moved: Sides, power: int) -> Sides:
+        return jax.tree.map(jnp.vdot, moved, covector(gram, moved.emphasised(emphasis, power)))
+
+    changes = jax.tree.map(_change, loop.stiffness, travel(primal, 1), travel(dual, -1))
+    known = loop.progress.certificate
+    if changes.loss is not None:
+        # A stiffer loss favours the primal. Once that has settled, its stillness would raise ρ without end.
+        settled = (steps > 100) & (known.objective - known.bound > 30 * (loop.marked_objective - known.objective))
+        changes = changes.replace(loss=jnp.where(settled, jnp.minimum(changes.loss, 1), changes.loss))
+    if emphasis is None:
+        changed = due & jnp.any(jnp.abs(jnp.log(jnp.array(jax.tree.leaves(changes)))) > jnp.log(_SMALLEST_CHANGE))
+    else:
+        changed = due
+        wanted = emphasis * _change(loop.stiffness.loss * emphasis, primal.loss**2, dual.loss**2)
+        emphasis = jnp.where(due, jnp.clip(wanted, 1 / _LARGEST_EMPHASIS, _LARGEST_EMPHASIS), emphasis)
+    stiffness = choose(changed, jax.tree.map(jnp.multiply, loop.stiffness, changes), loop.stiffness)
+    return loop.replace(
+        point=choose(changed, prox_input(loop.found, stiffness.emphasised(emphasis)), loop.point),
+        stiffness=stiffness,
+        emphasis=emphasis,
+        mark=choose(due, now, loop.mark),
+        marked_objective=jnp.where(due, known.objective, loop.marked_objective),
+        due=jnp.where(due, steps + jnp.maximum(ROUND, steps // 5), loop.due),
+        changed=changed,
+    )
+
+
+def _change(stiffness: Array, primal_travel: Array, dual_travel: Array) -> Array:
+    """Travels are squared lengths."""
+    ratio = jnp.sqrt(jnp.sqrt(dual_travel / primal_travel) / stiffness)
+    return jnp.where(jnp.isnan(ratio), 1, jnp.clip(ratio, 1 / _LARGEST_CHANGE, _LARGEST_CHANGE))
