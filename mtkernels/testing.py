@@ -249,6 +249,8 @@ def check_kernel(kernel: Kernel, X: Any = None, *, seed: int = 0) -> None:
             features.shape == (n, width), "n_features", f"is {width}, but `features` gives {features.shape}"
         )
         subject.require(_close(features @ features.T, K), "features", "has inner products that differ from `matrix`")
-    gradient = subject.method("matrix", jax.grad(lambda kernel, X: jnp.sum(kernel.matrix(X, X))))(X)
-    fault = "has a gradient that is not finite; a square root at distance 0 is the usual cause"
-    subject.require([np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient)], "matrix", fault)
+    for name, rows in ({"matrix": (X, X)} | ({} if width is None else {"features": (X,)})).items():
+        total = jax.grad(lambda kernel, *rows, name=name: jnp.sum(getattr(kernel, name)(*rows)))
+        fault = "has a gradient that is not finite; a square root at distance 0 is the usual cause"
+        gradient = subject.method(name, total)(*rows)
+        subject.require([np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient)], name, fault)

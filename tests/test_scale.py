@@ -88,7 +88,7 @@ def test_wide_moments_are_summed_tile_by_tile(x64):
     data = skewed(300, 4, 70)
     tiled = data.tiles.arrange(data.X)
     expected = [data.X[data.task == t].T @ data.X[data.task == t] for t in range(4)]
-    np.testing.assert_allclose(data.tiles.products(tiled, tiled), expected, atol=1e-10)
+    np.testing.assert_allclose(data.tiles.products(lambda X: (X, X), tiled), expected, atol=1e-10)
 
 
 @pytest.mark.parametrize(("kernel", "shape"), [(kernels.RBF(), (5000, 10, 3)), (LINEAR, (100_000, 1000, 20))])

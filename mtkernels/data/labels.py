@@ -58,6 +58,8 @@ class Labels:
     def index(self, labels: Any, *, allow_unseen: bool = False, hint: str = "") -> np.ndarray:
         """Each label's position. An unseen label, where allowed, gets `len(self)`."""
         distinct, codes = encode(labels, "task")
+        if distinct == self:
+            return codes
         unseen = [label for label in distinct.values if _key(label) not in self._positions]
         if unseen and _kind(unseen[0]) != _kind(self.values[0]):
             raise ValueError(f"task {show(unseen)} is of another type than the known tasks {self!r}")
@@ -83,9 +85,9 @@ def encode(labels: Any, name: str) -> tuple[Labels, np.ndarray]:
         if labels.ndim != 1:
             raise ValueError(f"{name} must hold one label a row; got shape {labels.shape}")
         if labels.dtype.kind in "biuf":
-            found, codes = np.unique(labels, return_inverse=True)
-            _refuse_missing(found.tolist(), name)
-            return Labels(found.tolist()), codes.astype(np.int32)
+            found, codes = _distinct_numbers(labels)
+            _refuse_missing(found[-1:].tolist(), name)  # NaN sorts last
+            return Labels(found.tolist()), codes
         labels = (_in_microseconds(labels) if labels.dtype.kind in "Mm" else labels).tolist()
     try:
         distinct = set(labels)
@@ -96,6 +98,15 @@ def encode(labels: Any, name: str) -> tuple[Labels, np.ndarray]:
     positions = {label: position for position, label in enumerate(ordered)}
     codes = np.fromiter(map(positions.__getitem__, labels), np.int32, len(labels))
     return Labels(map(_plain, ordered)), codes
+
+
+def _distinct_numbers(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # Small whole numbers, the usual labels, need no sorting.
+    if labels.dtype.kind in "iu" and len(labels) and labels.min() >= 0 and labels.max() < 4 * len(labels):
+        present = np.bincount(labels.astype(np.intp, copy=False)) > 0
+        return np.flatnonzero(present), (np.cumsum(present, dtype=np.int32) - 1)[labels]
+    found, codes = np.unique(labels, return_inverse=True)
+    return found, codes.astype(np.int32)
 
 
 def is_missing(label: Any) -> bool:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,18 +15,21 @@ from mtkernels._base.pytree import Array, Node, static
 _HEIGHTS = (*range(1, 17), 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
 # Starting on a tile costs about as much as this many rows.
 _OVERHEAD = 8
-# From this many features on, a matrix for every tile at once would outweigh the features.
-_WIDE = 64
+# Matrices are made for this many tiles at a time: for all at once they would outweigh the features.
+# From 16 such batches on, the tiles are padded to a whole number of them.
+_BATCH = 64
+# From this many numbers in a matrix, tiles are taken one by one; up to the second, all at once.
+_WIDE, _TINY = 64**2, 16
 
 
-def tile_counts(sizes: np.ndarray, height: int) -> np.ndarray:
+def tile_counts(sizes: np.ndarray, height: int | np.ndarray) -> np.ndarray:
     return np.maximum(-(-sizes // height), 1)
 
 
 def best_height(sizes: np.ndarray) -> int:
-    return min(
-        (int(sizes.max()), *_HEIGHTS), key=lambda height: tile_counts(sizes, height).sum() * (height + _OVERHEAD)
-    )
+    distinct, counts = np.unique(sizes, return_counts=True)
+    heights = np.array([distinct[-1], *_HEIGHTS])
+    return int(heights[np.argmin(tile_counts(distinct, heights[:, None]) @ counts * (heights + _OVERHEAD))])
 
 
 class Tiles(Node):
@@ -34,9 +40,12 @@ class Tiles(Node):
 
     @staticmethod
     def pack(task: np.ndarray, n_tasks: int, height: int | None = None) -> Tiles:
+        """A caller that sets the `height` gets no spare tiles."""
         sizes = np.bincount(task, minlength=n_tasks)
-        height = height or best_height(sizes)
+        free, height = height is None, height or best_height(sizes)
         per_task = tile_counts(sizes, height)
+        if free and per_task.sum() > max(n_tasks, 16 * _BATCH):
+            per_task[-1] += -per_task.sum() % _BATCH
         padding = per_task * height - sizes
         rows = np.full(per_task.sum() * height, len(task), np.int32)
         # NumPy sorts integers of up to 16 bits in linear time.
@@ -67,16 +76,18 @@ class Tiles(Node):
             return per_tile
         return jax.ops.segment_sum(per_tile, self.task, self.n_tasks, indices_are_sorted=True)
 
-    def products(self, left: Array, right: Array) -> Array:
-        """Each task's Σ left'·right over its tiles, from two arrays of (tiles, entries, features)."""
-        if left.shape[2] * right.shape[2] < _WIDE**2:
-            return self.total(product(left.mT, right))
+    def products(self, sides: Callable[..., tuple[Array, Array]], *tiled: Any) -> Array:
+        """Each task's Σ left'·right over its tiles, where `sides(*tiled)` are both (tiles, entries, features)."""
+        left, right = jax.eval_shape(sides, *tiled)
+        size = 1 if left.shape[2] * right.shape[2] >= _WIDE else _BATCH
+        if len(self.task) % size or left.shape[2] * right.shape[2] <= _TINY:
+            return self.total(_products(*sides(*tiled)))
 
-        def add(totals: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, None]:
-            return totals.at[tile[0]].add(tile[1].T @ tile[2]), None
+        def add(totals: Array, batch: tuple[Array, tuple]) -> tuple[Array, None]:
+            return totals.at[batch[0]].add(_products(*sides(*batch[1])), indices_are_sorted=True), None
 
-        zeros = jnp.zeros((self.n_tasks, left.shape[2], right.shape[2]), left.dtype)
-        return jax.lax.scan(add, zeros, (self.task, left, right))[0]
+        batches = jax.tree.map(lambda leaf: leaf.reshape(-1, size, *leaf.shape[1:]), (self.task, tiled))
+        return jax.lax.scan(add, jnp.zeros((self.n_tasks, left.shape[2], right.shape[2]), left.dtype), batches)[0]
 
 
 class SpreadTiles(Tiles):
@@ -97,5 +108,12 @@ class SpreadTiles(Tiles):
     def total(self, per_tile: Array) -> Array:
         return jax.ops.segment_sum(per_tile, self.task, self.n_tasks)
 
-    def products(self, left: Array, right: Array) -> Array:
-        return self.total(product(left.mT, right))
+    def products(self, sides: Callable[..., tuple[Array, Array]], *tiled: Any) -> Array:
+        return self.total(_products(*sides(*tiled)))
+
+
+def _products(left: Array, right: Array) -> Array:
+    if left.shape[2] * right.shape[2] <= _TINY:
+        return product(left.mT, right)
+    # The barrier keeps XLA from folding the transpose into a slower kind of product.
+    return jax.lax.optimization_barrier(left.mT) @ right

@@ -41,9 +41,9 @@ class Conditioned(Node):
     logdet: Array  # of the posterior precision over the prior's, plus Σw·log det N
     values: Array  # the mode at the data, shaped like `data.y`
 
-    def noise_level(self, data: Data, noise: Array | None) -> Array:
+    def noise_level(self, weight: Array, noise: Array | None) -> Array:
         """σ²: the mean of the noise variances given, or else the value that maximises the evidence."""
-        return self.misfit / jnp.sum(data.weight) + tiny(self.misfit) if noise is None else _level(noise)
+        return self.misfit / jnp.sum(weight) + tiny(self.misfit) if noise is None else _level(noise)
 
 
 class Expansion(Conditioned):
@@ -133,11 +133,11 @@ def condition(model: Model, data: Data, noise: Array | None, start: Array | None
     return _correlated(model, data, relative) if correlated else _independent(model, data, relative)
 
 
-def evidence_of(found: Conditioned, model: Model, data: Data, noise: Array | None) -> Array:
+def evidence_of(found: Conditioned, model: Model, weight: Array, noise: Array | None) -> Array:
     if not model.loss.quadratic:
         return -found.misfit - found.logdet / 2
-    level = found.noise_level(data, noise)
-    return -(found.misfit / level + found.logdet + jnp.sum(data.weight) * jnp.log(2 * np.pi * level)) / 2
+    level = found.noise_level(weight, noise)
+    return -(found.misfit / level + found.logdet + jnp.sum(weight) * jnp.log(2 * np.pi * level)) / 2
 
 
 def has_few_features(model: Model, data: Data) -> bool:

@@ -213,7 +213,7 @@ def _likeliest_novelty(fit: Fit, data: Data) -> Array:
         if targets == "values":
             loss, rows = Squared(), rows.replace(y=data.y - mean)
         model = Model(Precomputed() * structures.Independent(), loss, fit.model.lam)
-        return evidence_of(condition(model, rows, None), model, rows, None)
+        return evidence_of(condition(model, rows, None), model, rows.weight, None)
 
     return novelties[jnp.nanargmax(jax.lax.map(evidence, novelties) - jnp.arange(len(novelties)))]
 

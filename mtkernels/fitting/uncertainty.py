@@ -123,7 +123,7 @@ def _infer(model: Model, data: Data, noise: Array | None) -> tuple[Belief, Array
     valid = all_conditions_hold((model, data)) & jnp.isfinite(found.misfit + found.logdet)
     valid &= True if noise is None else noise_is_valid(noise)
     if model.loss.quadratic:
-        level = found.noise_level(data, noise)
+        level = found.noise_level(data.weight, noise)
         noise = level if noise is None else noise
     else:
         assert isinstance(found, Expansion)

@@ -62,7 +62,7 @@ class TiledDesign(Design):
     def moments(self, curvature: Array) -> Array:
         weighted = self._tiled(curvature)[:, :, None] * self.features
         if self.has_blocks(self.tiles, self.features.shape[-1]):
-            return self.tiles.products(weighted, self.features)
+            return self.tiles.products(lambda *sides: sides, weighted, self.features)
         return self.tiles.total(jnp.sum(weighted * self.features, axis=1))
 
     def largest(self) -> Array:

@@ -107,12 +107,16 @@ class FeatureGram(WeightGram):
             each = jax.lax.map(of_task, curvature.root.T)
             each = {pair: jnp.broadcast_to(H, (self.y.shape[1], *H.shape[1:])) for pair, H in each.items()}
             return {pair: jnp.sum(H, axis=0, keepdims=True) if summed[pair] else H for pair, H in each.items()}
-        tiles, whitened = self.tiles, [_flat(curvature.whiten(term)) for term in self.features]
+
+        def whitened(curvature: Curvature, left: Array, right: Array) -> tuple[Array, Array]:
+            return _flat(curvature.whiten(left)), _flat(curvature.whiten(right))
+
+        sides = {(p, q): (curvature, self.features[p], self.features[q]) for p, q in pairs}
         return {
-            (p, q): jnp.einsum("bmi,bmj->ij", whitened[p], whitened[q])[None]
-            if summed[p, q]
-            else tiles.products(whitened[p], whitened[q])
-            for p, q in pairs
+            pair: jnp.einsum("bmi,bmj->ij", *whitened(*sides[pair]))[None]
+            if summed[pair]
+            else self.tiles.products(whitened, *sides[pair])
+            for pair in pairs
         }
 
 

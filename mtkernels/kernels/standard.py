@@ -59,9 +59,8 @@ class Polynomial(Kernel):
         return (n_columns + 1) ** self.degree
 
     def features(self, X: Array) -> Array:
-        return functools.reduce(
-            row_products, [jnp.pad(X, [(0, 0), (0, 1)], constant_values=root(self.offset))] * self.degree
-        )
+        with_offset = jnp.hstack([X, jnp.full((len(X), 1), root(self.offset), X.dtype)])
+        return functools.reduce(row_products, [with_offset] * self.degree)
 
     @property
     def degree_in_x(self) -> float:

@@ -40,4 +40,5 @@ def log_evidence(model: Model, data: Data, *, noise: Any = None) -> Array:
 @jax.jit
 def _log_evidence(model: Model, data: Data, noise: Array | None) -> Array:
     valid = all_conditions_hold((model, data)) & (True if noise is None else noise_is_valid(noise))
-    return jnp.where(valid, evidence_of(condition_for_evidence(model, data, noise), model, data, noise), jnp.nan)
+    found = condition_for_evidence(model, data, noise)
+    return jnp.where(valid, evidence_of(found, model, data.weight, noise), jnp.nan)

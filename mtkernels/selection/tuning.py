@@ -21,6 +21,7 @@ from mtkernels.fitting.fit import checked, fit
 from mtkernels.fitting.gaps import condition_for_evidence, with_gaps_listed
 from mtkernels.fitting.gaussian import condition, evidence_of, prepared, with_noise_as_targets, with_noise_as_weights
 from mtkernels.fitting.result import Fit
+from mtkernels.fitting.summary import Summary, summarised
 from mtkernels.fitting.uncertainty import Posterior, posterior
 from mtkernels.model import Model
 from mtkernels.priors import Parameter, Positive, fixed, free
@@ -133,7 +134,7 @@ class _Goal:
 class _Problem(Node):
     goal: _Goal = static()
     parameters: dict[str, Parameter]
-    data: Data
+    data: Data | Summary
 
     def values_at(self, position: Array) -> tuple[dict[str, Array], Array]:
         """The parameters' values, and their log prior."""
@@ -178,14 +179,14 @@ def search(
     numbers = prepared(first, data, values.get("noise"))[1]
     # Rounding in float32 would hide the last gains from the line search.
     numbers = numbers.replace(**cast({"X": numbers.X, "y": numbers.y, "weight": numbers.weight}, np.float64))
-    numbers = with_gaps_listed(first, numbers) if criterion == "evidence" else numbers
-    problem = jax.device_put(_Problem(goal, parameters, numbers))
+    quickest = summarised(first, numbers) or with_gaps_listed(first, numbers) if criterion == "evidence" else numbers
+    problem = jax.device_put(_Problem(goal, parameters, quickest))
 
     def objective(position: np.ndarray, near: tuple) -> Point:
         (value, extra), gradient = _evaluate(position, problem, near[0])
         return Point(position, float(value), np.asarray(gradient), extra)
 
-    origin = np.zeros(size), (jnp.zeros_like(problem.data.y),)
+    origin = np.zeros(size), (None if first.loss.quadratic else jnp.zeros_like(numbers.y),)
     point = objective(*origin)
     if not _same(point.extra[1].model, first):
         # The function reads something that has changed since it was compiled.
@@ -218,7 +219,7 @@ def _same(compiled: Model, fresh: Model) -> bool:
 
 @jax.jit
 @functools.partial(jax.value_and_grad, has_aux=True)
-def _evaluate(position: Array, problem: _Problem, near: Array) -> tuple[Array, tuple[Array, Optimum]]:
+def _evaluate(position: Array, problem: _Problem, near: Array | None) -> tuple[Array, tuple[Array | None, Optimum]]:
     """What is maximised, with the mode at the data (for the next call's `near`) and what to report."""
     goal, data = problem.goal, problem.data
     values, log_prior = problem.values_at(position)
@@ -228,8 +229,8 @@ def _evaluate(position: Array, problem: _Problem, near: Array) -> tuple[Array, t
         # As a log likelihood, so that `tol` and the priors mean what they do for the evidence.
         value = -jnp.sum(data.weight) / 2 * jnp.log(score + tiny(score))
     else:
-        found = condition_for_evidence(model, data, noise, near)
-        value = score = evidence_of(found, model, data, noise)
+        found = data.condition(model, noise) if isinstance(data, Summary) else condition_for_evidence(model, data, noise, near)
+        value = score = evidence_of(found, model, data.weight, noise)
         near = near if model.loss.quadratic else found.values
-        noise = found.noise_level(data, None) if model.loss.quadratic and noise is None else noise
+        noise = found.noise_level(data.weight, None) if model.loss.quadratic and noise is None else noise
     return value + log_prior, (near, Optimum(values, model, noise, score, log_prior, None, None))
