@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from mtkernels._base.pytree import Array, Node
 
 # Rows added in one fused pass.
-_CHUNK = 8
+_CHUNK = 4
 
 
 class Rows(Node):
@@ -23,7 +23,9 @@ class Rows(Node):
         return self._at(every_row, every_row)
 
     def block(self, rows: Array) -> Array:
-        return self._at(rows[:, None], rows)
+        # Row by row, since XLA is slow to gather along two axes at once.
+        terms = zip(self.matrices, self.relations, strict=True)
+        return sum(jax.lax.map(lambda i, K=K: K[i][rows], rows) * A[:, rows][self.task[rows]] for K, A in terms)
 
     def combine(self, rows: Array, amounts: Array) -> Array:
         """Σ amount · G[row], reading only the rows whose amount is not zero."""

@@ -13,7 +13,7 @@ from mtkernels._base.precision import epsilon, tiny
 from mtkernels._base.pytree import Array, Node
 
 # The descent ends once the best move gains this fraction of what the best so far did.
-_ENOUGH = 3e-3
+_ENOUGH = 5e-3
 _PASSES = 2
 
 
@@ -26,6 +26,9 @@ class Box(Node):
 
     def take(self, rows: Array) -> Box:
         return Box(self.low[rows], self.high[rows], self.dead_zone)
+
+    def is_free(self, c: Array) -> Array:
+        return (c > self.low) & (c < self.high) & (c != 0)
 
     def around(self, c: Array, residual: Array) -> tuple[Array, Array, Array]:
         """The slope at c, and how far each coordinate can go down and up before a kink or a bound."""

@@ -18,7 +18,12 @@ from mtkernels.solvers.problem import Iterate, Problem
 
 _SMALLEST = 1000  # rows; below this, factoring is cheap and more robust
 _SET_SIZE = 256
-_ROUND = 200  # working sets between recomputations of the values
+_KEPT = 48  # free rows that stay for the next set; with none, the descent zigzags
+_ROUND = 200  # working sets between checks
+# How much more a task's need counts than a row's, in logarithms.
+_TASK_FIRST = 30
+# The values drift by far less than this many times the rounding of computing them once.
+_DRIFT = 1e5
 
 
 class WorkingSet(ADMM):
@@ -63,15 +68,12 @@ def _descend_on_sets(problem: Problem, progress: Progress, stop: Stop) -> Progre
 
     def step(state: _Dual) -> _Dual:
         residual = y - state.values
-        slope, down, up = box.around(state.c, residual)
-        # Rows with most to gain, then those nearest the margin. Half the set stays, or the descent zigzags.
-        gains = gain(slope, diagonal, down, up)
-        urgency = jnp.where(gains > 0, gains, jnp.where(up > down, -jnp.abs(slope), -jnp.inf))
+        urgency = _urgency(gram, box, diagonal, state.c, residual)
         chosen = jnp.sort(jax.lax.top_k(jnp.where(state.kept, jnp.inf, urgency).astype(jnp.float32), _SET_SIZE)[1])
         small = box.take(chosen)
         c = descend(rows.block(chosen), small, state.c[chosen], residual[chosen])
-        stays = (c > small.low) & (c < small.high) & (c != 0) & ~state.kept[chosen]
-        kept = jnp.zeros_like(state.kept).at[chosen].set(stays & (jnp.cumsum(stays) <= _SET_SIZE // 2))
+        stays = small.is_free(c) & ~state.kept[chosen]
+        kept = jnp.zeros_like(state.kept).at[chosen].set(stays & (jnp.cumsum(stays) <= _KEPT))
         values = state.values + rows.combine(chosen, c - state.c[chosen])
         return _Dual(state.c.at[chosen].set(c), values, kept, state.steps + 1)
 
@@ -83,8 +85,10 @@ def _descend_on_sets(problem: Problem, progress: Progress, stop: Stop) -> Progre
             step,
             state.replace(steps=jnp.zeros_like(state.steps)),
         )
-        # Updates drift, so the certificate rests on values computed afresh.
-        state = state.replace(values=rows.combine(every_row, state.c))
+        # Where drift could matter, the certificate rests on values computed afresh.
+        found = certificate(state)
+        drifted = _DRIFT * found.rounding > stop.tol * found.objective
+        state = state.replace(values=jax.lax.cond(drifted, lambda: rows.combine(every_row, state.c), lambda: state.values))
         return state, progress.record(point(state), certificate(state), state.steps)
 
     # By about N/2 working sets, factoring would have been quicker.
@@ -92,3 +96,18 @@ def _descend_on_sets(problem: Problem, progress: Progress, stop: Stop) -> Progre
     c = problem.coefficients(loss.project(y, progress.best.dual))
     first = _Dual(c, rows.combine(every_row, c), jnp.zeros(len(y), bool), jnp.zeros((), jnp.int32))
     return jax.lax.while_loop(lambda carry: carry[1].running(budget, patience=2), run_round, (first, progress))[1]
+
+
+def _urgency(gram: DenseGram, box: Box, diagonal: Array, c: Array, residual: Array) -> Array:
+    """An order for the rows: those that are free or can gain, task by task, and then those nearest the margin.
+
+    Rows of one task pull on each other most, so they settle soonest if they are solved together.
+    """
+    slope, down, up = box.around(c, residual)
+    gains = gain(slope, diagonal, down, up)
+    wanted = (gains > 0) | box.is_free(c)
+    total, count = jax.ops.segment_sum(jnp.stack([gains, wanted], axis=1), gram.task, gram.n_tasks).T
+    need = total / (count + 1) + tiny(c)
+    of_task = _TASK_FIRST * jnp.log(need / jnp.max(need) + 1e-9)
+    distance = jnp.where(up > down, jnp.abs(slope) / (jnp.max(jnp.abs(slope)) + tiny(c)), jnp.inf)
+    return jnp.where(wanted, of_task[gram.task] + jnp.log(gains / need[gram.task] + 0.3), -1e4 * (1 + distance))
