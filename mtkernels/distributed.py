@@ -17,9 +17,8 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from mtkernels._base.memory import refuse_if_too_large
 from mtkernels._base.precision import precise
-from mtkernels._base.pytree import choose, form
+from mtkernels._base.pytree import choose
 from mtkernels.data import Data, Names
 from mtkernels.data.labels import Labels, encode
 from mtkernels.data.tiles import SpreadTiles, Tiles, best_height, tile_counts
@@ -28,6 +27,7 @@ from mtkernels.fitting.result import Fit
 from mtkernels.fitting.targets import for_loss
 from mtkernels.model import Model
 from mtkernels.selection.grid import Grid, sharing_work
+from mtkernels.selection.sweep import require_one_form, require_room
 from mtkernels.solvers.driver import Solver, Stop
 
 __all__ = ["fit", "sweep"]
@@ -56,14 +56,12 @@ def sweep(
     options = {"tol": tol, "solver": solver, "max_steps": max_steps}
     grid, mesh = Grid.of(model, parameters, [*options, "devices"]), _mesh(devices)
     models = grid.models(data)
-    if len(set(map(form, models.values()))) > 1:
-        raise ValueError("a sweep's parameters may change numbers only, and not the model's form")
+    require_one_form(models)
     groups = sharing_work(models)
     points = [point for group in groups for point in group]
     # Only traced, but with the values at hand, so that bad ones are errors.
     one = jax.eval_shape(lambda: _results(Job.of(models[points[0]], data, **options).run(models[points[0]])))
-    size = 2 * len(points) * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
-    refuse_if_too_large(size, f"keeping {len(points):,} fits", "sweep fewer points at a time")
+    require_room(one, len(points))
 
     padded = points + points[-1:] * (-len(points) % mesh.size)
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *(models[point] for point in padded))

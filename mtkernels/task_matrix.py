@@ -52,6 +52,13 @@ class TaskMatrix(Node):
         column = None if self.common is None else jnp.full((self.n_tasks, 1), root(self.common))
         return _merged(lambda *both: jnp.hstack(both), column, self.loadings)
 
+    def coupling_of(self, task: Array) -> Array:
+        """The task's row of `coupling`; one not seen has only the common column."""
+        assert self.coupling is not None
+        return jnp.where(
+            (task < self.n_tasks) | (jnp.arange(self.rank) < (self.common is not None)), self.coupling[task], 0
+        )
+
     @property
     def own_scale(self) -> Array:
         """The diagonal's square root, as a column."""

@@ -7,43 +7,54 @@ import numpy as np
 import mtkernels as mtk
 from experiments import metrics
 from experiments.benchmarks.harness import Contest
-from experiments.benchmarks.sweeps import Split, first_tasks, wide_error
+from experiments.benchmarks.sweeps import Split, first_tasks, train_and_test, wide_error
 from mtkernels import datasets, kernels, priors, recipes, structures
 from mtkernels.datasets import Dataset
 
-# In log evidence. Like the peer, with its 60 steps, we stop short of the peak: the test error is no better there.
-_TOL = 1.0
+# Both sides start alike and stop short of the peak, where the test error is no better. In log evidence, we stop once
+# four steps in a row gain less than the first number, and the peer once one gains less than the second.
+_TOL, _PEER_GAIN = 4.0, 0.25
+# The test errors of one draw differ by a few percent either way, so the job is several.
+_SARCOS_DRAWS = 5
 
 
-def _coregionalised(lengthscale: np.ndarray, L: np.ndarray, v: np.ndarray) -> mtk.Model:
-    return mtk.Model(kernels.RBF(lengthscale) * (structures.OutputMap(L) + structures.Diagonal(v)))
+def _start(n_tasks: int, rank: int) -> dict[str, np.ndarray]:
+    return {"L": np.eye(n_tasks, rank) + 0.5, "v": np.ones(n_tasks), "noise": np.full(n_tasks, 0.1)}
+
+
+def _coregionalised(lengthscale: np.ndarray, L: np.ndarray, v: np.ndarray, noise: np.ndarray) -> mtk.Model:
+    # With λ = σ², the prior covariance is the kernel itself.
+    return mtk.Model(kernels.RBF(lengthscale) * (structures.OutputMap(L) + structures.Diagonal(v)), lam=noise.mean())
 
 
 def _tuned_outputs(train: Dataset, X_new: np.ndarray, lengthscale: float, rank: int) -> np.ndarray:
     shift, scale = train.X.mean(axis=0), train.X.std(axis=0)
     level, spread = np.nanmean(train.y, axis=0), np.nanstd(train.y, axis=0)
-    data, T = mtk.Data.from_wide((train.X - shift) / scale, (train.y - level) / spread), train.y.shape[1]
-    # One length scale first: freed from the start, they can settle on a lower peak of the evidence.
-    start = {"L": mtk.free(np.eye(T, rank) + 0.5), "v": np.ones(T), "noise": np.full(T, 0.1)}
-    best = mtk.tune(_coregionalised, data, lengthscale=lengthscale, tol=_TOL, **start).best
-    start = best | {"L": mtk.free(best["L"]), "lengthscale": np.full(len(scale), best["lengthscale"])}
+    data = mtk.Data.from_wide((train.X - shift) / scale, (train.y - level) / spread)
+    start = _start(data.n_tasks, rank)
+    start |= {"L": mtk.free(start["L"]), "lengthscale": np.full(len(scale), lengthscale)}
     tuned = mtk.tune(_coregionalised, data, tol=_TOL, **start)
     return level + spread * mtk.predict(tuned.fit, (X_new - shift) / scale)
 
 
-def sarcos(size: float, seed: int) -> Split:
-    train, test = datasets.sarcos().split(seed % 5)
-    return train.take(np.arange(int(min(size, 1) * len(train.y)))), test
+def sarcos(size: float, seed: int) -> list[Split]:
+    data = datasets.sarcos()
+    return [train_and_test(data, 200 * size, _SARCOS_DRAWS * seed + draw) for draw in range(_SARCOS_DRAWS)]
 
 
-def our_sarcos(split: Split) -> np.ndarray:
-    return _tuned_outputs(split[0], split[1].X, lengthscale=21**0.5, rank=7)
+def our_sarcos(splits: list[Split]) -> list[np.ndarray]:
+    return [_tuned_outputs(train, test.X, lengthscale=21**0.5, rank=7) for train, test in splits]
 
 
-def peer_sarcos(split: Split) -> np.ndarray:
-    from experiments.peers import gpytorch_gp
+def peer_sarcos(splits: list[Split]) -> list[np.ndarray]:
+    from experiments.peers.gpytorch_gp import Search, fit_predict_shared_inputs
 
-    return gpytorch_gp.fit_predict_shared_inputs(split[0].X, split[0].y, split[1].X)
+    search = Search(gain=_PEER_GAIN, start=_start(7, 7))
+    return [fit_predict_shared_inputs(train.X, train.y, test.X, search=search) for train, test in splits]
+
+
+def mean_wide_error(splits: list[Split], predictions: list[np.ndarray]) -> float:
+    return float(np.mean(list(map(wide_error, splits, predictions))))
 
 
 def jura(size: float, seed: int) -> Split:
@@ -57,9 +68,10 @@ def our_jura(split: Split) -> np.ndarray:
 
 
 def peer_jura(split: Split) -> np.ndarray:
-    from experiments.peers import gpytorch_gp
+    from experiments.peers.gpytorch_gp import Search, fit_predict_coregionalized
 
-    return gpytorch_gp.fit_predict_coregionalized(split[0].X, split[0].y, split[1].X)
+    search = Search(gain=_PEER_GAIN, start=_start(3, 2))
+    return fit_predict_coregionalized(split[0].X, split[0].y, split[1].X, search=search)
 
 
 def cadmium_error(split: Split, logs: np.ndarray) -> float:
@@ -67,7 +79,11 @@ def cadmium_error(split: Split, logs: np.ndarray) -> float:
 
 
 def camera(size: float, seed: int) -> Split:
-    return first_tasks(datasets.camera().split(0)[0], size), first_tasks(datasets.camera().split(0)[1], size)
+    """Four of each person's 16 questions are held out: the last, or with a seed others."""
+    data = first_tasks(datasets.camera(), size)
+    question = np.arange(len(data.y)).reshape(-1, 16) % 16
+    held = (np.random.default_rng(seed).permuted(question, axis=1) if seed else question).ravel() >= 12
+    return data.take(~held), data.take(held)
 
 
 def our_chances(split: Split) -> np.ndarray:
@@ -120,8 +136,8 @@ def weight_error(data: Dataset, weights: np.ndarray) -> float:
 
 CONTESTS = {
     "sarcos": Contest(
-        "SARCOS, 200 rows, RBF tuned on the evidence", "GPyTorch", 5,
-        sarcos, our_sarcos, peer_sarcos, wide_error, "test nMSE", 0.02,
+        "SARCOS, 5 × 200 rows, RBF tuned on the evidence", "GPyTorch", 5,
+        sarcos, our_sarcos, peer_sarcos, mean_wide_error, "test nMSE", 0.02,
     ),
     "jura": Contest(
         "Jura, RBF tuned on the evidence", "GPyTorch", 5, jura, our_jura, peer_jura, cadmium_error, "test MAE", 0.02

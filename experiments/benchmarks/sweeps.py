@@ -30,7 +30,7 @@ def first_tasks(data: Dataset, size: float) -> Dataset:
     return data.take(data.task < size * data.n_tasks)
 
 
-def _train_and_test(data: Dataset, n_train: float, seed: int) -> Split:
+def train_and_test(data: Dataset, n_train: float, seed: int) -> Split:
     rows = np.random.default_rng(seed).permutation(len(data.y))
     return data.take(np.sort(rows[: int(n_train)])), data.take(rows[int(n_train) :][:4000])
 
@@ -104,12 +104,12 @@ def simulated_classes(size: float, seed: int) -> Split:
     X, task = random.normal(size=(n, 10)), random.integers(40, size=n)
     weights = random.normal(size=10) + 0.5 * random.normal(size=(40, 10))
     score = np.sum(X * weights[task], axis=1) / 3 + np.sin(2 * X[:, 0]) + 0.5 * random.normal(size=n)
-    return _train_and_test(Dataset(X, np.sign(score), task, ()), 8000 * size, seed)
+    return train_and_test(Dataset(X, np.sign(score), task, ()), 8000 * size, seed)
 
 
 def landmine(size: float, seed: int) -> Split:
     data = datasets.landmine()
-    return _train_and_test(dataclasses.replace(data, X=_standardised(data.X)), 8000 * size, seed)
+    return train_and_test(dataclasses.replace(data, X=_standardised(data.X)), 8000 * size, seed)
 
 
 def _kernel_svm(mu: float) -> mtk.Model:
@@ -167,7 +167,7 @@ def trace_objectives(data: Dataset, weights: np.ndarray) -> np.ndarray:
 
 def sarcos(size: float, seed: int) -> Split:
     data = datasets.sarcos()
-    return _train_and_test(
+    return train_and_test(
         dataclasses.replace(data, X=_standardised(data.X), y=_standardised(data.y)), 2500 * size, seed
     )
 

@@ -3,12 +3,23 @@
 Inputs and outputs are standardised inside, and each task has its own noise.
 """
 
+from typing import NamedTuple
+
 import gpytorch
 import numpy as np
 import torch
 from gpytorch import distributions, kernels, likelihoods, means
 
 from experiments.peers._arrays import Scaler
+
+
+class Search(NamedTuple):
+    steps: int = 60
+    gain: float | None = None  # in log evidence; a step that gains less is the last
+    start: dict[str, np.ndarray] | None = None  # `L`, `v` and `noise`, in place of a random start
+
+
+_THOROUGH = Search()
 
 
 class _SharedInputs(gpytorch.models.ExactGP):
@@ -49,7 +60,7 @@ def fit_predict_shared_inputs(
     X_new: np.ndarray,
     *,
     rank: int | None = None,
-    steps: int = 60,
+    search: Search = _THOROUGH,
     seed: int = 0,
 ) -> np.ndarray:
     """(n_new, T) means under one RBF, with a length scale a feature, times a task matrix. For SARCOS.
@@ -61,7 +72,7 @@ def fit_predict_shared_inputs(
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         model = _SharedInputs(torch.tensor(inputs.apply(X)), torch.tensor(outputs.apply(Y)), rank or Y.shape[1])
-    return outputs.undo(_tune_and_predict(model, inputs.apply(X_new), steps))
+    return outputs.undo(_tune_and_predict(model, inputs.apply(X_new), search))
 
 
 def fit_predict_coregionalized(
@@ -71,7 +82,7 @@ def fit_predict_coregionalized(
     *,
     n_terms: int = 1,
     rank: int = 2,
-    steps: int = 60,
+    search: Search = _THOROUGH,
     seed: int = 0,
 ) -> np.ndarray:
     """(n_new, T) means under a sum of `n_terms` RBFs, each times its own task matrix. For Jura.
@@ -87,14 +98,25 @@ def fit_predict_coregionalized(
         torch.manual_seed(seed)
         y = torch.tensor(outputs.apply(Y)[row, task])
         model = _Coregionalized(torch.tensor(train), y, n_tasks, n_terms, rank)
-    return outputs.undo(_tune_and_predict(model, new, steps).reshape(-1, n_tasks))
+    return outputs.undo(_tune_and_predict(model, new, search).reshape(-1, n_tasks))
 
 
-def _tune_and_predict(model: gpytorch.models.ExactGP, X_new: np.ndarray, steps: int) -> np.ndarray:
+def _start_at(model: gpytorch.models.ExactGP, L: np.ndarray, v: np.ndarray, noise: np.ndarray) -> None:
+    """The task matrix is LL' + diag(v)."""
+    for module in model.modules():
+        if isinstance(module, kernels.IndexKernel):
+            module.initialize(covar_factor=torch.tensor(L), var=torch.tensor(v))
+    setattr(model.likelihood, "task_noises" if isinstance(model, _SharedInputs) else "noise", torch.tensor(noise))
+
+
+def _tune_and_predict(model: gpytorch.models.ExactGP, X_new: np.ndarray, search: Search) -> np.ndarray:
     model.double().train()
+    if search.start is not None:
+        _start_at(model, **search.start)
+    change = 1e-6 if search.gain is None else search.gain / model.train_targets.numel()
     evidence = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
     optimizer = torch.optim.LBFGS(
-        model.parameters(), max_iter=steps, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+        model.parameters(), max_iter=search.steps, tolerance_change=change, line_search_fn="strong_wolfe"
     )
 
     def loss() -> torch.Tensor:

@@ -65,23 +65,12 @@ class WeightBelief(Belief):
     system: ArrowSystem
 
     def moments(self, X: Array, task: Array) -> tuple[Array, Array]:
-        system, seen = self.system, task < self.tasks[0].n_tasks
-        terms = [(A, kernel.features(X)) for A, kernel in zip(self.tasks, self.kernels, strict=True)]
-        mean = sum(features @ weights[task] for (_, features), weights in zip(terms, self.weights, strict=True))
-        unshared = sum((jnp.mean(A.variances()) - _common(A)) * features @ features.T for A, features in terms)
-        covariance = jnp.where(seen, 0, unshared)
-        # The rest is ‖L⁻¹ψ‖² for the system's factor L, solved one block at a time.
-        coupled = {q: features for q, (A, features) in enumerate(terms) if A.rank}
-        if system.own is not None:
-            own = jnp.hstack([A.own_scale[task] * features for A, features in terms if A.diagonal is not None])
-            half = jnp.where(seen, own @ system.own.triangle[task].T, 0)
-            covariance += half @ half.T
-            coupled = {q: features - half @ system.links[q][task] for q, features in coupled.items()}
-        if system.shared is not None:
-            rows = jnp.hstack([jnp.kron(_coupling(self.tasks[q], task)[None], rest) for q, rest in coupled.items()])
-            half = jax.vmap(system.shared.forward)(rows)
-            covariance += half @ half.T
-        return mean, covariance
+        features = tuple(kernel.features(X) for kernel in self.kernels)
+        mean = sum(term @ weights[task] for term, weights in zip(features, self.weights, strict=True))
+        terms = zip(self.tasks, features, strict=True)
+        unshared = sum((jnp.mean(A.variances()) - _common(A)) * term @ term.T for A, term in terms)
+        own, shared = self.system.root_at(self.tasks, features, task)
+        return mean, jnp.where(task < self.tasks[0].n_tasks, own @ own.T, unshared) + shared @ shared.T
 
     @property
     def numbers_per_input(self) -> int:
@@ -136,13 +125,7 @@ def _common(A: TaskMatrix) -> Array:
     return 0 if A.common is None else A.common
 
 
-def _coupling(A: TaskMatrix, task: Array) -> Array:
-    """The task's row of `A.coupling`; one not seen has only the common column."""
-    assert A.coupling is not None
-    return jnp.where((task < A.n_tasks) | (jnp.arange(A.rank) < (A.common is not None)), A.coupling[task], 0)
-
-
 def _column(A: TaskMatrix, task: Array) -> Array:
     """The task's covariance with each task seen."""
     own = 0 if A.diagonal is None else jnp.where(jnp.arange(A.n_tasks) == task, A.diagonal, 0)
-    return own if A.coupling is None else own + A.coupling @ _coupling(A, task)
+    return own if A.coupling is None else own + A.coupling @ A.coupling_of(task)

@@ -33,7 +33,8 @@ def with_gaps_listed(model: Model, data: Data) -> Data:
     if data.complete or not is_concrete(data.weight) or not np.isin(data.weight, (0, 1)).all():
         return data
     gaps = np.argwhere(np.asarray(data.weight) == 0)
-    size = 2 ** (len(gaps) - 1).bit_length()
+    grain = 2 ** max(len(gaps).bit_length() - 3, 3)
+    size = -(-len(gaps) // grain) * grain
     if size > data.y.size / 2 or size * data.y.size > _MOST_NUMBERS:
         return data
     return _FewGaps(**vars(data), gaps=np.pad(gaps, [(0, size - len(gaps)), (0, 0)], constant_values=len(data.y)))

@@ -153,7 +153,7 @@ def _term_values(fit: Fit, q: int, kernel: Kernel, X: Array, index: Array | None
         values = fit.map_points(lambda one: sparse_values(kernel, one.terms[q], X, index))
         return jnp.moveaxis(values, len(fit.shape), 0)
     term = fit.terms[q]
-    basis = kernel.features(X) if term.explicit else kernel.matrix(X, fit.inputs)
+    basis = term.basis(kernel, X, fit.inputs)
     if index is None:
         return jnp.einsum("nm,...tm->n...t", basis, term.coefficients)
     T = term.coefficients.shape[-2]

@@ -16,6 +16,7 @@ from mtkernels._base.pytree import Array, Node, brief, is_concrete, static
 from mtkernels.data import Names
 from mtkernels.data.inputs import namespace
 from mtkernels.fitting.derivatives import check_matrix_derivative
+from mtkernels.kernels import Kernel
 from mtkernels.model import Model
 from mtkernels.solvers.driver import History
 from mtkernels.solvers.problem import Iterate
@@ -29,6 +30,10 @@ class FittedTerm(Node):
     shared: Array | None  # (m,), the part that an unseen task gets
     learned: LearnedMatrix | None
     explicit: bool = static()
+
+    def basis(self, kernel: Kernel, X: Array, inputs: Array | None) -> Array:
+        """What the coefficients weigh, at the rows of X."""
+        return kernel.features(X) if self.explicit else kernel.matrix(X, inputs)
 
 
 class Fit(Node):

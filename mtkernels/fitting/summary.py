@@ -116,7 +116,9 @@ def _change(products: Array, mean: Array, covariance: Array, own: list[tuple[Arr
     P, to_residual, scale = products[:-1, :-1], jnp.append(-mean, 1), noise / jax.lax.stop_gradient(noise)
     pulls = sum(column * factor for column, factor in zip(products, to_residual, strict=True))
     # C is `scale` times a covariance whose noise is constant.
-    change = jnp.array([-jnp.sum(to_residual @ pulls * scale), jnp.sum((len(P) - jnp.tensordot(covariance, P)) * scale)])
+    change = jnp.array(
+        [-jnp.sum(to_residual @ pulls * scale), jnp.sum((len(P) - jnp.tensordot(covariance, P)) * scale)]
+    )
     slopes = -pulls[:-1, None] * pulls[:-1], P - _sandwich(P, covariance)
     for S, variances in own:
         change += jnp.array([jnp.vdot(slope @ (variances / scale), S) for slope in slopes])

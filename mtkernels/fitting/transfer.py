@@ -192,7 +192,7 @@ def _priors(fit: Fit, X: Array, novelty: Array) -> tuple[tuple[_Prior, ...], Arr
     priors, mean, K = [], 0, 0
     for kernel, term, A in zip(fit.model.kernels, fit.terms, fit.model.given(fit.n_tasks), strict=True):
         prior = _prior(kernel, term, A, fit.inputs, novelty)
-        basis = _basis(kernel, term, fit.inputs, X)
+        basis = term.basis(kernel, X, fit.inputs)
         along = basis @ prior.directions.T
         K += (basis * prior.own) @ basis.T if term.explicit else prior.own * kernel.matrix(X, X)
         K += along @ prior.covariance @ along.T
@@ -216,10 +216,6 @@ def _likeliest_novelty(fit: Fit, data: Data) -> Array:
         return evidence_of(condition(model, rows, None), model, rows.weight, None)
 
     return novelties[jnp.nanargmax(jax.lax.map(evidence, novelties) - jnp.arange(len(novelties)))]
-
-
-def _basis(kernel: Kernel, term: FittedTerm, inputs: Array | None, X: Array) -> Array:
-    return kernel.features(X) if term.explicit else kernel.matrix(X, inputs)
 
 
 def _prior(kernel: Kernel, term: FittedTerm, A: TaskMatrix, inputs: Array | None, novelty: Array) -> _Prior:
@@ -264,7 +260,7 @@ def _extended(fit: Fit, priors: tuple[_Prior, ...], X: Array, c: Array) -> tuple
     """The terms, their given structures and the inputs, with the function whose dual coefficients at X are c."""
     X, terms, matrices = X.reshape(-1, X.shape[-1]), [], []
     for kernel, term, A, prior in zip(fit.model.kernels, fit.terms, fit.model.given(fit.n_tasks), priors, strict=True):
-        pulled = c @ _basis(kernel, term, fit.inputs, X)
+        pulled = c @ term.basis(kernel, X, fit.inputs)
         along = prior.covariance @ (prior.directions @ pulled)
         function, old, shared = prior.mean + along @ prior.directions, term.coefficients, term.shared
         if term.explicit:

@@ -68,7 +68,7 @@ def _of_term(kernel: Kernel, term: FittedTerm, fit: Fit) -> tuple[Array, Array]:
         """`task` is a position among hashed weights, and otherwise the task's coefficients."""
         if hashed:
             return sparse_values(kernel, term, x[None], task[None])[0]
-        return (kernel.features(x[None]) if term.explicit else kernel.matrix(x[None], fit.inputs))[0] @ task
+        return term.basis(kernel, x[None], fit.inputs)[0] @ task
 
     shared = jnp.zeros_like(term.coefficients[0]) if term.shared is None else term.shared
     tasks = jnp.arange(fit.n_tasks + 1) if hashed else jnp.vstack([term.coefficients, shared])

@@ -84,6 +84,23 @@ class ArrowSystem(Node):
             )
         return tuple(Parts(own.get(q), coupled.get(q)) for q in range(len(theta)))
 
+    def root_at(self, tasks: tuple[TaskMatrix, ...], features: tuple[Array, ...], task: Array) -> tuple[Array, Array]:
+        """L⁻¹ψ at inputs of one task, as its parts in the task's own block and in the shared one.
+
+        A task that was not seen has no block, and is coupled through the common part alone.
+        """
+        own = shared = features[0][..., :0]
+        if self.own is not None:
+            scaled = [
+                term * A.own_scale[task] for term, A in zip(features, tasks, strict=True) if A.diagonal is not None
+            ]
+            own = jnp.where(task < tasks[0].n_tasks, jnp.concatenate(scaled, axis=-1) @ self.own.triangle[task].T, 0)
+        if self.shared is not None:
+            rest = {q: features[q] - (own @ self.links[q][task] if self.links else 0) for q in self.couplings}
+            coupled = jnp.concatenate([jnp.kron(tasks[q].coupling_of(task), term) for q, term in rest.items()], axis=-1)
+            shared = jnp.vectorize(self.shared.forward, signature="(n)->(n)")(coupled)
+        return own, shared
+
     def logdet(self) -> Array:
         return sum(factor.logdet() for factor in (self.own, self.shared) if factor is not None)
 

@@ -13,22 +13,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtkernels._base.lapack import eigh
-from mtkernels._base.linalg import add_diagonal, rebuild, safe_sqrt
+from mtkernels._base.linalg import add_diagonal, safe_sqrt
 from mtkernels._base.precision import precise
 from mtkernels._base.pytree import Array, all_conditions_hold
 from mtkernels.data import Data
 from mtkernels.fitting.fit import Job, checked
 from mtkernels.fitting.targets import for_loss
 from mtkernels.gram import Gram, build_gram
-from mtkernels.gram.arrow import ArrowSystem
 from mtkernels.gram.dense import DenseGram
 from mtkernels.gram.features import FeatureGram
 from mtkernels.gram.kronecker import KroneckerGram
 from mtkernels.model import Model
-from mtkernels.task_matrix import TaskMatrix
+from mtkernels.selection import separable
 
-# Rows, or points of a grid, are taken in batches of about this many numbers.
+# Rows are taken in batches of about this many numbers.
 _BATCH_NUMBERS = 2**22
 
 
@@ -65,12 +63,7 @@ def residuals_of_each(models: list[Model], job: Job) -> Iterator[np.ndarray]:
     """The residuals of concrete models that the job can run, from what it has already computed."""
     gram, data = job.gram, job.data.unnamed()
     if _is_separable(gram):
-        count = -(-len(models) * data.y.size // _BATCH_NUMBERS)
-        size = -(-len(models) // count)
-        for start in range(0, len(models), size):
-            batch = models[start : start + size]
-            stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *batch, *batch[:1] * (size - len(batch)))
-            yield from np.asarray(_separable_batch(stacked, gram))[: len(batch)]
+        yield from separable.residuals_of_each(models, gram)
         return
     if type(gram) not in (FeatureGram, DenseGram):
         gram = _exact_gram(models[0], data)
@@ -96,16 +89,14 @@ def _residuals(model: Model, data: Data, gram: Any) -> Array:
     root = safe_sqrt(gram.weight)
     if _is_separable(gram):
         K = root[:, :1] * gram.matrices[0] * root[:, 0]
-        return _unweighted(_separable(K, gram.tasks[0].dense(K.dtype) / model.lam, root * gram.y), root)
-    return _unweighted(_dense(gram, model.lam, root * gram.y), root)
+        return separable.unweighted(
+            separable.residuals(K, gram.tasks[0].dense(K.dtype) / model.lam, root * gram.y), root
+        )
+    return separable.unweighted(_dense(gram, model.lam, root * gram.y), root)
 
 
 def _is_separable(gram: Gram) -> bool:
     return isinstance(gram, KroneckerGram) and gram.complete and len(gram.tasks) == 1
-
-
-def _unweighted(whitened: Array, root: Array) -> Array:
-    return jnp.where(root > 0, whitened / jnp.where(root > 0, root, 1), 0)
 
 
 def _dense(gram: Any, lam: Array, target: Array) -> Array:
@@ -128,12 +119,12 @@ def _from_features(gram: FeatureGram, lam: Array) -> Array:
 
     def of_tile(tile: tuple) -> Array:
         features, weight, error, task = tile
-        own, shared = _posterior_root(system, gram.tasks, features, task)
+        own, shared = system.root_at(gram.tasks, features, task)
         return error / (1 - weight / lam * (jnp.sum(own**2, axis=-1) + jnp.sum(shared**2, axis=-1)))
 
     def of_row(row: tuple) -> Array:
         features, weight, error = row
-        own, shared = jax.vmap(lambda task: _posterior_root(system, gram.tasks, features, task))(jnp.arange(len(error)))
+        own, shared = jax.vmap(lambda task: system.root_at(gram.tasks, features, task))(jnp.arange(len(error)))
         hat = add_diagonal(shared @ shared.T, jnp.sum(own**2, axis=-1)) * weight / lam
         return jnp.linalg.solve(add_diagonal(-hat, 1.0), error)
 
@@ -142,68 +133,3 @@ def _from_features(gram: FeatureGram, lam: Array) -> Array:
     if gram.tiles is None:
         return jax.lax.map(of_row, entries, batch_size=batch_size)
     return jax.lax.map(of_tile, (*entries, gram.tiles.task), batch_size=batch_size)
-
-
-def _posterior_root(
-    system: ArrowSystem, tasks: tuple[TaskMatrix, ...], features: tuple[Array, ...], task: Array
-) -> tuple[Array, Array]:
-    """L⁻¹ψ at inputs of one task, as the part in the task's own block and the part in the shared one."""
-    own = shared = features[0][..., :0]
-    if system.own is not None:
-        scaled = [term * A.own_scale[task] for term, A in zip(features, tasks, strict=True) if A.diagonal is not None]
-        own = jnp.concatenate(scaled, axis=-1) @ system.own.triangle[task].T
-    if system.shared is not None:
-        rest = {q: features[q] - (own @ system.links[q][task] if system.links else 0) for q in system.couplings}
-        coupled = [jnp.kron(system.couplings[q][task], term) for q, term in rest.items()]
-        shared = jnp.concatenate(coupled, axis=-1) @ system.shared.triangle.T
-    return own, shared
-
-
-def _spectrum(matrix: Array) -> tuple[Array, Array]:
-    eigenvalues, vectors = eigh(matrix)
-    return jnp.maximum(eigenvalues, 0), vectors
-
-
-def _in_eigenbasis(s: Array, U: Array, a: Array, rotated: Array) -> tuple[Array, Array]:
-    """M⁻¹Y and M⁻¹'s diagonal for M = I + aK, K = U diag(s) U', from U'Y; a row for each value in `a`."""
-    shrink = 1 / (1 + a[..., None] * s)
-    return (shrink * rotated) @ U.T, shrink @ (U**2).T
-
-
-@jax.jit
-def _separable_batch(models: Model, gram: Any) -> Array:
-    """Stacked models under one decomposed kernel, as two matrix products."""
-    a, V = jax.vmap(lambda model: _spectrum(model.given(gram.n_tasks)[0].dense(gram.y.dtype) / model.lam))(models)
-    root = safe_sqrt(gram.weight)
-    rotated = V.mT @ ((root * gram.y).T @ gram.eigenvectors)
-    solved, diagonal = _in_eigenbasis(gram.eigenvalues, gram.eigenvectors, a, rotated)
-    return _unweighted((V @ (solved / diagonal)).mT, root)
-
-
-@jax.custom_jvp
-def _separable(K: Array, A: Array, Y: Array) -> Array:
-    """For M = I + K ⊗ A, whose blocks are diagonal in the eigenbasis of A."""
-    (s, U), (a, V) = _spectrum(K), _spectrum(A)
-    solved, diagonal = _in_eigenbasis(s, U, a, (Y @ V).T @ U)
-    return (V @ (solved / diagonal)).T
-
-
-@_separable.defjvp
-def _separable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    # From dM⁻¹ = −M⁻¹·dM·M⁻¹, since the derivative of `eigh` is NaN at repeated eigenvalues.
-    (K, A, Y), (dK, dA, dY) = primals, tangents
-    (s, U), (a, V) = _spectrum(K), _spectrum(A)
-    solved, diagonal = _in_eigenbasis(s, U, a, (Y @ V).T @ U)
-    residuals, shrink, dA = solved / diagonal, 1 / (1 + a[:, None] * s), V.T @ dA @ V
-    moved = (dY @ V).T - a[:, None] * solved @ dK - dA @ (solved @ K)
-
-    @jax.checkpoint  # keeps one n×n inverse at a time
-    def through_blocks(task: tuple) -> tuple[Array, Array]:
-        variance, own_shrink, couplings = task
-        inverse = rebuild(U, own_shrink)
-        from_kernel = variance * jnp.sum((inverse @ dK) * inverse, axis=1)
-        return from_kernel, couplings @ (residuals * ((shrink * own_shrink * s) @ (U**2).T))
-
-    from_kernel, from_tasks = jax.lax.map(through_blocks, (a, shrink, dA))
-    change = (shrink * (moved @ U)) @ U.T + from_kernel * residuals + from_tasks
-    return (V @ residuals).T, (V @ (change / diagonal)).T

@@ -71,11 +71,7 @@ def _mapped(grid: Grid, data: Data, options: dict[str, Any]) -> Fit:
 
 @precise
 def _on_host(models: dict[Point, Model], data: Data, shape: tuple[int, ...], options: dict[str, Any]) -> Fit:
-    if len(set(map(form, models.values()))) > 1:
-        raise ValueError(
-            "a sweep stacks its fits, so its parameters may change numbers only, and not the model's form "
-            "(a class, a degree, a shape); loop over the forms, or compare them with `cross_validate`"
-        )
+    require_one_form(models)
     stacked = None
     with progress(len(models), "sweep") as advance:
         for point, result, job in fit_each(models, data, **options):
@@ -99,8 +95,20 @@ def _on_host(models: dict[Point, Model], data: Data, shape: tuple[int, ...], opt
     return fits
 
 
-def _room_for(one: Fit, shape: tuple[int, ...]) -> Fit:
-    size = 2 * math.prod(shape) * sum(leaf.nbytes for leaf in jax.tree.leaves(one))
+def require_one_form(models: dict[Point, Model]) -> None:
+    if len(set(map(form, models.values()))) > 1:
+        raise ValueError(
+            "a sweep stacks its fits, so its parameters may change numbers only, and not the model's form "
+            "(a class, a degree, a shape); loop over the forms, or compare them with `cross_validate`"
+        )
+
+
+def require_room(one: Fit, count: int) -> None:
+    size = 2 * count * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
     mend = "sweep fewer points at a time, or use `cross_validate`, which keeps no fits"
-    refuse_if_too_large(size, f"keeping {math.prod(shape):,} fits", mend)
+    refuse_if_too_large(size, f"keeping {count:,} fits", mend)
+
+
+def _room_for(one: Fit, shape: tuple[int, ...]) -> Fit:
+    require_room(one, math.prod(shape))
     return jax.tree.map(lambda leaf: np.empty(shape + leaf.shape, leaf.dtype), one)

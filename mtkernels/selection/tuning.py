@@ -229,7 +229,11 @@ def _evaluate(position: Array, problem: _Problem, near: Array | None) -> tuple[A
         # As a log likelihood, so that `tol` and the priors mean what they do for the evidence.
         value = -jnp.sum(data.weight) / 2 * jnp.log(score + tiny(score))
     else:
-        found = data.condition(model, noise) if isinstance(data, Summary) else condition_for_evidence(model, data, noise, near)
+        found = (
+            data.condition(model, noise)
+            if isinstance(data, Summary)
+            else condition_for_evidence(model, data, noise, near)
+        )
         value = score = evidence_of(found, model, data.weight, noise)
         near = near if model.loss.quadratic else found.values
         noise = found.noise_level(data.weight, None) if model.loss.quadratic and noise is None else noise

@@ -88,7 +88,9 @@ def _descend_on_sets(problem: Problem, progress: Progress, stop: Stop) -> Progre
         # Where drift could matter, the certificate rests on values computed afresh.
         found = certificate(state)
         drifted = _DRIFT * found.rounding > stop.tol * found.objective
-        state = state.replace(values=jax.lax.cond(drifted, lambda: rows.combine(every_row, state.c), lambda: state.values))
+        state = state.replace(
+            values=jax.lax.cond(drifted, lambda: rows.combine(every_row, state.c), lambda: state.values)
+        )
         return state, progress.record(point(state), certificate(state), state.steps)
 
     # By about N/2 working sets, factoring would have been quicker.
