@@ -16,8 +16,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mtkernels._base.lapack import eigvalsh
-from mtkernels._base.linalg import add_diagonal
+from mtkernels._base.lapack import eigh
+from mtkernels._base.linalg import add_diagonal, rebuild
 from mtkernels._base.precision import epsilon, precise
 from mtkernels._base.pytree import Array
 from mtkernels.losses import Loss, Squared
@@ -57,9 +57,12 @@ def problem_r(
     """V(Y, KC) + λ tr(A†C'KC) + F(A); infinite unless A ⪰ 0 and its range holds that of C'KC."""
     K, C, A = _arrays(K, C, A)
     B, inverse = C.T @ K @ C, _pseudo_inverse(A)
-    fixed_A, fixed_B, projector = jax.lax.stop_gradient((A, B, A @ inverse))
-    outside = indicator(jnp.trace(fixed_B - projector @ fixed_B), jnp.trace(fixed_B))
-    indefinite = indicator(-eigvalsh(fixed_A)[0], jnp.trace(fixed_A))
+    fixed_A, fixed_B = jax.lax.stop_gradient((A, B))
+    # From the eigenvectors, since AA† is far from a projector where A is nearly singular.
+    a, vectors = eigh(fixed_A)
+    null = rebuild(vectors, jnp.abs(a) <= _rank_tolerance(A) * jnp.max(jnp.abs(a)))
+    outside = indicator(jnp.vdot(null, fixed_B), jnp.trace(fixed_B))
+    indefinite = indicator(-a[0], jnp.trace(fixed_A))
     finite = _data_term(Y, K @ C, loss, weight) + lam * jnp.sum(inverse * B) + _penalty_term(penalty, A)
     return finite + outside + indefinite
 
@@ -85,7 +88,11 @@ def r_to_q(C: Any, A: Any) -> tuple[Array, Array]:
 
 
 def _pseudo_inverse(A: Array) -> Array:
-    return jnp.linalg.pinv(A, rtol=10 * len(A) * epsilon(A), hermitian=True)
+    return jnp.linalg.pinv(A, rtol=_rank_tolerance(A), hermitian=True)
+
+
+def _rank_tolerance(A: Array) -> float:
+    return 10 * len(A) * epsilon(A)
 
 
 def _arrays(K: Any, C: Any, A: Any) -> tuple[Array, Array, Array]:

@@ -71,6 +71,14 @@ def test_outside_their_domains_r_and_s_are_infinite():
     assert PROBLEMS["s"](0 * C, np.diag([1.0, 1, 0])) == PROBLEMS["s"](C, -np.eye(T)) == np.inf
 
 
+@pytest.mark.parametrize("smallest", [1e-9, 1e-11, 1e-13])
+def test_r_is_finite_where_a_is_nearly_singular(smallest):
+    V = np.linalg.qr(point(2)[1])[0]
+    A = (V * [smallest, 1, 5]) @ V.T
+    C = point(3)[0]
+    assert PROBLEMS["r"](C @ A, A) == pytest.approx(PROBLEMS["q"](C, A), rel=1e-2)
+
+
 def solved(delta=0.0):
     """cvxpy's minimum of R or S, and its minimiser."""
     model = mtk.Model(kernels.RBF(1.5) * structures.Learned(OPTIONS["penalty"]), lam=LAM)

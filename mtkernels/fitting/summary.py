@@ -51,7 +51,8 @@ class Summary(Node):
 
         mean, covariance = jax.lax.stop_gradient((spread @ pull, spread @ spread.T))
         change = _change(products, mean, covariance, own, relative)
-        return Conditioned(*(jnp.array([misfit, logdet]) + (change - jax.lax.stop_gradient(change))), None)
+        change -= jax.lax.stop_gradient(change)
+        return Conditioned(misfit + change[0], logdet + change[1], None)
 
     def _priors(self, model: Model) -> tuple[list[tuple[Array, Array]], Array]:
         """Each term's covariance of a task's own weights with its factor by task, and a root of the shared one's."""
@@ -114,11 +115,10 @@ def _change(products: Array, mean: Array, covariance: Array, own: list[tuple[Arr
     `mean` and `covariance` are the shared weights' posterior. Autodiff through the tasks takes five times as long.
     """
     P, to_residual, scale = products[:-1, :-1], jnp.append(-mean, 1), noise / jax.lax.stop_gradient(noise)
-    pulls = sum(column * factor for column, factor in zip(products, to_residual, strict=True))
+    pulls: Array = sum(column * factor for column, factor in zip(products, to_residual, strict=True))
     # C is `scale` times a covariance whose noise is constant.
-    change = jnp.array(
-        [-jnp.sum(to_residual @ pulls * scale), jnp.sum((len(P) - jnp.tensordot(covariance, P)) * scale)]
-    )
+    by_scale = -(to_residual @ pulls), len(P) - jnp.tensordot(covariance, P)
+    change = jnp.array([jnp.sum(slope * scale) for slope in by_scale])
     slopes = -pulls[:-1, None] * pulls[:-1], P - _sandwich(P, covariance)
     for S, variances in own:
         change += jnp.array([jnp.vdot(slope @ (variances / scale), S) for slope in slopes])
@@ -127,7 +127,7 @@ def _change(products: Array, mean: Array, covariance: Array, own: list[tuple[Arr
 
 def _sandwich(outer: Array, inner: Array) -> Array:
     """Each task's outer·inner·outer'."""
-    half = sum(outer[:, k, None] * inner[k, :, None] for k in range(len(inner)))
+    half: Array = sum(outer[:, k, None] * inner[k, :, None] for k in range(len(inner)))
     return sum(half[:, None, k] * outer[:, k] for k in range(len(inner)))
 
 

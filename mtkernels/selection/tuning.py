@@ -225,6 +225,7 @@ def _evaluate(position: Array, problem: _Problem, near: Array | None) -> tuple[A
     values, log_prior = problem.values_at(position)
     model, noise = cast(goal.model(**goal.arguments(values)), np.float64), values.get("noise")
     if goal.criterion == "loo":
+        assert isinstance(data, Data)
         score, noise = leave_one_out_error(model, data.replace(names=Names(Labels(())))), None
         # As a log likelihood, so that `tol` and the priors mean what they do for the evidence.
         value = -jnp.sum(data.weight) / 2 * jnp.log(score + tiny(score))

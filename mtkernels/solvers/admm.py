@@ -22,7 +22,7 @@ from mtkernels.solvers.certificate import certify
 from mtkernels.solvers.driver import Progress, Solver, Stop
 from mtkernels.solvers.problem import Iterate, Problem
 from mtkernels.solvers.splitting import Pass, Sides, Splitting, share
-from mtkernels.solvers.stiffness import ROUND, Loop, adapted, prox_input, worth_factoring
+from mtkernels.solvers.stiffness import FULL_REACH, ROUND, Loop, adapted, prox_input, worth_factoring
 from mtkernels.task_matrix import TaskMatrix
 
 _STRIDE = 5
@@ -79,8 +79,9 @@ class ADMM(Solver):
             found,
             stiffness,
             None,
+            jnp.full_like(problem.lam, FULL_REACH),
             (primal, dual),
-            progress.certificate.objective,
+            progress.certificate,
             due,
             jnp.asarray(False),
             progress,

@@ -14,13 +14,14 @@ import jax.numpy as jnp
 
 from mtkernels._base.pytree import Array, Node, add_scaled, choose
 from mtkernels.gram import Gram
+from mtkernels.solvers.certificate import Certificate
 from mtkernels.solvers.driver import Progress
 from mtkernels.solvers.splitting import Pass, Sides, covector
 
 ROUND = 10  # steps between certificates
 # A stiffness changes by at most the first factor; less than the second is not worth a factorisation.
 _LARGEST_CHANGE, _SMALLEST_CHANGE = 5.0, 1.5
-_LARGEST_EMPHASIS = 50.0  # and its reciprocal is the smallest
+FULL_REACH = 50.0
 
 
 class Loop(Node):
@@ -28,8 +29,9 @@ class Loop(Node):
     found: Pass
     stiffness: Sides
     emphasis: Array | None  # each entry's factor on ρ
+    reach: Array  # the largest it may be; the smallest is the reciprocal
     mark: tuple[Sides, Sides]  # the primal and the dual when the stiffnesses were last considered
-    marked_objective: Array
+    marked: Certificate
     due: Array  # the step at which they next are
     changed: Array
     progress: Progress
@@ -61,24 +63,29 @@ def adapted(gram: Gram, loop: AnyLoop, due: Array) -> AnyLoop:
     known = loop.progress.certificate
     if changes.loss is not None:
         # A stiffer loss favours the primal. Once that has settled, its stillness would raise ρ without end.
-        settled = (steps > 100) & (known.objective - known.bound > 30 * (loop.marked_objective - known.objective))
+        settled = (steps > 100) & (known.objective - known.bound > 30 * (loop.marked.objective - known.objective))
         changes = changes.replace(loss=jnp.where(settled, jnp.minimum(changes.loss, 1), changes.loss))
-    if emphasis is None:
-        changed = due & jnp.any(jnp.abs(jnp.log(jnp.array(jax.tree.leaves(changes)))) > jnp.log(_SMALLEST_CHANGE))
-    else:
-        changed = due
-        wanted = emphasis * _change(loop.stiffness.loss * emphasis, primal.loss**2, dual.loss**2)
-        emphasis = jnp.where(due, jnp.clip(wanted, 1 / _LARGEST_EMPHASIS, _LARGEST_EMPHASIS), emphasis)
+    changed = due & jnp.any(jnp.abs(jnp.log(jnp.array(jax.tree.leaves(changes)))) > jnp.log(_SMALLEST_CHANGE))
+    if emphasis is not None:
+        loop, changed = choose(due, _emphasised(loop, primal.loss, dual.loss), loop), due
     stiffness = choose(changed, jax.tree.map(jnp.multiply, loop.stiffness, changes), loop.stiffness)
     return loop.replace(
-        point=choose(changed, prox_input(loop.found, stiffness.emphasised(emphasis)), loop.point),
+        point=choose(changed, prox_input(loop.found, stiffness.emphasised(loop.emphasis)), loop.point),
         stiffness=stiffness,
-        emphasis=emphasis,
         mark=choose(due, now, loop.mark),
-        marked_objective=jnp.where(due, known.objective, loop.marked_objective),
+        marked=choose(due, known, loop.marked),
         due=jnp.where(due, steps + jnp.maximum(ROUND, steps // 5), loop.due),
         changed=changed,
     )
+
+
+def _emphasised(loop: AnyLoop, primal_move: Array, dual_move: Array) -> AnyLoop:
+    assert loop.emphasis is not None
+    # Unequal stiffnesses magnify rounding, so they draw together while the gap stands still.
+    stalled = loop.progress.certificate.gap > 0.9 * loop.marked.gap
+    reach = jnp.clip(jnp.where(stalled, 1 / 3, 2) * loop.reach, 1, FULL_REACH)
+    wanted = loop.emphasis * _change(loop.stiffness.loss * loop.emphasis, primal_move**2, dual_move**2)
+    return loop.replace(emphasis=jnp.clip(wanted, 1 / reach, reach), reach=reach)
 
 
 def _change(stiffness: Array, primal_travel: Array, dual_travel: Array) -> Array:

@@ -105,6 +105,7 @@ def _urgency(gram: DenseGram, box: Box, diagonal: Array, c: Array, residual: Arr
 
     Rows of one task pull on each other most, so they settle soonest if they are solved together.
     """
+    assert gram.task is not None
     slope, down, up = box.around(c, residual)
     gains = gain(slope, diagonal, down, up)
     wanted = (gains > 0) | box.is_free(c)
