@@ -83,6 +83,10 @@ class Loss(Node):
         """argmin over f of step·L(y, f) + (f − v)²/2, for step ≥ 0."""
         raise NotImplementedError(f"{type(self).__name__} must define `prox`")
 
+    def prox_near(self, y: Array, v: Array, step: Array, guess: Array) -> Array:
+        """`prox`, for a loss that finds it sooner from a guess."""
+        return self.prox(y, v, step)
+
     def pull(self, y: Array, f: Array) -> Array:
         """−∂L/∂f: the dual variable that belongs to f."""
         return -jax.grad(lambda f: jnp.sum(self.value(y, f)))(f)
@@ -252,6 +256,9 @@ class Choice(Loss):
         return Curvature(jnp.exp(jax.nn.log_softmax(f) / 2), jax.nn.softmax(f))
 
     def prox(self, y: Array, v: Array, step: Array) -> Array:
+        return self.prox_near(y, v, step, v)
+
+    def prox_near(self, y: Array, v: Array, step: Array, guess: Array) -> Array:
         # Each option solves log p + step·(p − y) = v + level, and `level` makes Σp = 1.
         def newton(log_p: Array) -> Array:
             p = jnp.exp(log_p)
@@ -263,7 +270,7 @@ class Choice(Loss):
             return jax.nn.log_softmax(log_p + jnp.minimum(move, free) + jnp.log1p(jnp.maximum(move - free, 0)))
 
         # f has the mean of v. Written as v + step·(y − p), it would lose a digit for each tenfold step.
-        log_p = _fixed_point(newton, jax.nn.log_softmax(v))
+        log_p = _fixed_point(newton, jax.nn.log_softmax(guess))
         return log_p + jnp.mean(v - log_p, -1, keepdims=True)
 
 

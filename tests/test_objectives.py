@@ -88,6 +88,7 @@ def solved(delta=0.0):
 
 def test_the_minima_of_q_and_r_agree(x64):
     minimum, C, A = solved()
+    A = A + 1e-7 * np.eye(T)  # the best A is singular, and cvxpy's C lies only nearly in its range
     assert PROBLEMS["r"](C, A) == pytest.approx(minimum, rel=1e-6)
     assert PROBLEMS["q"](*objectives.r_to_q(C, A)) == pytest.approx(minimum, rel=1e-6)
 

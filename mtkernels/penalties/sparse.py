@@ -15,8 +15,8 @@ from mtkernels._base.pytree import Array, Node, number
 from mtkernels.penalties.base import Dual, Penalty
 from mtkernels.penalties.spectral import SpectralPenalty
 
-# With 5 or fewer, the hinge loss stalls.
-_INNER_STEPS = 25
+# More save few outer steps, and with 5 or fewer the hinge loss can stall.
+_INNER_STEPS = 10
 
 
 class OffDiagonalL1(Penalty):

@@ -70,7 +70,9 @@ class Splitting(Node):
             q: shrink(F, gram, point.learned[q], problem.lam, last.blocks[q].replace(stiffness=sigmas[q]))
             for q, F in problem.penalties.items()
         }
-        z = None if point.loss is None else problem.loss.prox(gram.y, point.loss, share(gram) / self.stiffness.loss)
+        z = None
+        if point.loss is not None:
+            z = problem.loss.prox_near(gram.y, point.loss, share(gram) / self.stiffness.loss, last.primal.loss)
         primal = Sides(z, {q: block.functions for q, block in blocks.items()})
         moved = add_scaled(point, -1, primal)
         mirrored = add_scaled(primal, -1, moved)
