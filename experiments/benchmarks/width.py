@@ -36,7 +36,7 @@ KERNELS = {"linear": kernels.Linear(), "rbf": kernels.RBF(3.0)}
 # (observations, tasks). A kernel matrix over 20,000 distinct rows is a job for an approximate kernel.
 SIZES = {"small": (200, 10), "large": (20_000, 500)}
 # These cost T³ a step, or (T · features)³ a factorisation.
-_MOST_TASKS = {"sparse": 15, "graph": 100}
+_MOST_TASKS = {"sparse": 50, "graph": 100}
 _FEATURES, _LAMS = 10, [3.0, 1.0, 0.3]
 
 

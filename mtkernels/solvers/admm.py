@@ -22,7 +22,7 @@ from mtkernels.solvers.certificate import certify
 from mtkernels.solvers.driver import Progress, Solver, Stop
 from mtkernels.solvers.problem import Iterate, Problem
 from mtkernels.solvers.splitting import Pass, Sides, Splitting, share
-from mtkernels.solvers.stiffness import FULL_REACH, ROUND, Loop, adapted, prox_input, worth_factoring
+from mtkernels.solvers.stiffness import ROUND, Loop, adapted, full_reach, prox_input, worth_factoring
 from mtkernels.task_matrix import TaskMatrix
 
 _STRIDE = 5
@@ -79,7 +79,7 @@ class ADMM(Solver):
             found,
             stiffness,
             None,
-            jnp.full_like(problem.lam, FULL_REACH),
+            full_reach(problem.lam),
             (primal, dual),
             progress.certificate,
             due,

@@ -12,6 +12,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from mtkernels._base.precision import epsilon
 from mtkernels._base.pytree import Array, Node, add_scaled, choose
 from mtkernels.gram import Gram
 from mtkernels.solvers.certificate import Certificate
@@ -21,7 +22,6 @@ from mtkernels.solvers.splitting import Pass, Sides, covector
 ROUND = 10  # steps between certificates
 # A stiffness changes by at most the first factor; less than the second is not worth a factorisation.
 _LARGEST_CHANGE, _SMALLEST_CHANGE = 5.0, 1.5
-FULL_REACH = 50.0
 
 
 class Loop(Node):
@@ -43,6 +43,11 @@ AnyLoop = TypeVar("AnyLoop", bound=Loop)
 def prox_input(found: Pass, stiffness: Sides) -> Sides:
     """The input at which the proxes give this primal and dual point."""
     return jax.tree.map(lambda primal, dual, scale: primal + dual / scale, found.primal, found.dual, stiffness)
+
+
+def full_reach(like: Array) -> Array:
+    """The largest emphasis that the precision bears: 55 in float64, and 6 in float32."""
+    return jnp.full_like(like, epsilon(like) ** (-1 / 9))
 
 
 def worth_factoring(gram: Gram, progress: Progress, tol: Array) -> Array:
@@ -83,7 +88,7 @@ def _emphasised(loop: AnyLoop, primal_move: Array, dual_move: Array) -> AnyLoop:
     assert loop.emphasis is not None
     # Unequal stiffnesses magnify rounding, so they draw together while the gap stands still.
     stalled = loop.progress.certificate.gap > 0.9 * loop.marked.gap
-    reach = jnp.clip(jnp.where(stalled, 1 / 3, 2) * loop.reach, 1, FULL_REACH)
+    reach = jnp.clip(jnp.where(stalled, 1 / 3, 2) * loop.reach, 1, full_reach(loop.reach))
     wanted = loop.emphasis * _change(loop.stiffness.loss * loop.emphasis, primal_move**2, dual_move**2)
     return loop.replace(emphasis=jnp.clip(wanted, 1 / reach, reach), reach=reach)
 
