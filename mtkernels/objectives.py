@@ -62,7 +62,9 @@ def problem_r(
     null = rebuild(vectors, jnp.abs(a) <= _rank_tolerance(A) * jnp.max(jnp.abs(a)))
     outside = indicator(jnp.vdot(null, fixed_B), jnp.trace(fixed_B))
     indefinite = indicator(-a[0], jnp.trace(fixed_A))
-    finite = _data_term(Y, K @ C, loss, weight) + lam * jnp.vdot(C @ _pseudo_inverse(A), K @ C) + _penalty_term(penalty, A)
+    finite = (
+        _data_term(Y, K @ C, loss, weight) + lam * jnp.vdot(C @ _pseudo_inverse(A), K @ C) + _penalty_term(penalty, A)
+    )
     return finite + outside + indefinite
 
 

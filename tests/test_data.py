@@ -213,3 +213,11 @@ def test_tiles_hold_each_row_once_and_waste_little_on_skewed_tasks():
 def test_bad_data_is_an_error_that_names_the_argument(changes, message):
     with pytest.raises(ValueError, match=message):
         mtk.Data.from_long(**{"X": X, "y": Y, "task": CODES} | changes)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint64, np.float32])
+@pytest.mark.parametrize("labels", [[3, 0, 3, 7, 0], [127, 0, 5, 127, 5]])
+def test_whole_number_labels_are_coded_in_sorted_order(dtype, labels):
+    data = mtk.Data.from_long(np.arange(5.0), np.arange(5.0), np.array(labels, dtype))
+    assert data.tasks.tolist() == sorted(set(labels))
+    assert data.tasks[data.task].tolist() == labels

@@ -85,3 +85,19 @@ def test_models_without_a_closed_form_are_refused():
         leave_one_out_error(rbf().replace(loss=losses.Huber()), DATA["long"])
     with pytest.raises(ValueError, match="none for a Learned"):
         leave_one_out_error(mtk.Model(kernels.Linear() * structures.Learned(penalties.Trace())), DATA["long"])
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [structures.SharedMean, lambda mu: structures.OutputMap(LOADINGS) + structures.Diagonal(np.array([mu, 1, 2]))],
+    ids=["same eigenvectors", "different eigenvectors"],
+)
+def test_each_point_of_a_grid_on_shared_inputs_is_its_own_refit(structure):
+    def model(mu, lam):
+        return mtk.Model(kernels.RBF(1.3) * structure(mu), lam=lam)
+
+    data, grid = DATA["wide"], {"mu": [0.1, 1.0, 1.0, 30.0], "lam": [0.01, 2.0]}
+    found = mtk.cross_validate(model, data, folds="loo", **grid).predictions
+    for i, j in np.ndindex(4, 2):
+        expected = data.y - by_hand(model(grid["mu"][i], grid["lam"][j]), data)
+        np.testing.assert_allclose(found[i, j][data.weight > 0], expected[data.weight > 0], atol=1e-9)

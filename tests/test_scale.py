@@ -138,3 +138,19 @@ def test_prediction_in_batches(monkeypatch, x64):
     np.testing.assert_allclose(mtk.predict(fit, new), expected, atol=1e-12)
     np.testing.assert_allclose(mtk.predict(fit, new, task), expected[np.arange(1003), task], atol=1e-12)
     assert "1003,60" not in str(jax.make_jaxpr(lambda new: mtk.predict(fit, new, task))(new))
+
+
+def test_a_containers_limit_counts(tmp_path):
+    (tmp_path / "none").write_text("max\n")
+    (tmp_path / "small").write_text("100000000\n")
+    files = tmp_path / "absent", tmp_path / "none", tmp_path / "small"
+    assert memory._host_capacity(files) == 10**8 < memory._host_capacity(files[:2])
+
+
+@pytest.mark.parametrize("d", [2, 6])
+def test_moments_of_many_tiles_are_summed_in_batches(d, x64):
+    data = skewed(20_000, 900, d)
+    assert len(data.tiles.task) > 1024
+    expected = np.zeros((900, d, d))
+    np.add.at(expected, data.task, data.X[:, :, None] * data.X[:, None])
+    np.testing.assert_allclose(data.tiles.products(lambda X: (X, X), data.tiles.arrange(data.X)), expected, atol=1e-9)

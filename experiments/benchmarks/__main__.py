@@ -80,7 +80,8 @@ def growth(run: runner.Run) -> dict[str, Any]:
     axes.legend()
     run.save(figure, "scale")
     nystrom, hashing = scale.nystrom(200_000 // shrink), scale.hashing(100_000 // shrink)
-    return {"linear": linear, "nystrom": _figures(nystrom), "hashing": _figures(hashing)}
+    exact = {repr(loss): _figures(scale.exact(loss, 20_000 // shrink)) for loss in (losses.Squared(), losses.Hinge())}
+    return {"linear": linear, "exact": exact, "nystrom": _figures(nystrom), "hashing": _figures(hashing)}
 
 
 def _figures(timing: Timing) -> dict[str, float]:

@@ -21,7 +21,12 @@ def linear(n_rows: int = 1_000_000, structure: Any = None, loss: Any = None) -> 
 
 def nystrom(n_rows: int = 200_000, n_tasks: int = 50, n_landmarks: int = 500) -> Timing:
     """An RBF kernel on 5 features."""
-    return in_own_process(_nystrom, n_rows, n_tasks, n_landmarks)
+    return in_own_process(_curved, n_rows, n_tasks, n_landmarks, losses.Squared())
+
+
+def exact(loss: Any, n_rows: int = 20_000, n_tasks: int = 50) -> Timing:
+    """The data of `nystrom`, under the RBF kernel itself."""
+    return in_own_process(_curved, n_rows, n_tasks, None, loss)
 
 
 def hashing(n_users: int = 100_000, n_weights: int = 2**20, loss: Any = None) -> Timing:
@@ -38,12 +43,14 @@ def _linear(model: mtk.Model, n_rows: int) -> Timing:
     return timed(_fit_and_predict, model, X, np.einsum("nd,nd->n", X, weights[task]) + random.normal(size=n_rows), task)
 
 
-def _nystrom(n_rows: int, n_tasks: int, n_landmarks: int) -> Timing:
+def _curved(n_rows: int, n_tasks: int, n_landmarks: int | None, loss: Any) -> Timing:
     random = np.random.default_rng(0)
     task, X = _unequal(random, n_tasks, n_rows), random.normal(size=(n_rows, 5))
     y = np.sin(X[:, 0] * X[:, 1]) + random.normal(size=n_tasks)[task] * np.cos(X[:, 2]) + random.normal(size=n_rows)
-    kernel = kernels.Nystrom(kernels.RBF(2.0), kernels.choose_landmarks(X, n_landmarks))
-    return timed(_fit_and_predict, mtk.Model(kernel * structures.SharedMean(1.0)), X, y, task)
+    kernel: kernels.Kernel = kernels.RBF(2.0)
+    if n_landmarks:
+        kernel = kernels.Nystrom(kernel, kernels.choose_landmarks(X, n_landmarks))
+    return timed(_fit_and_predict, mtk.Model(kernel * structures.SharedMean(1.0), loss), X, y, task)
 
 
 def _hashing(model: mtk.Model, n_users: int) -> Timing:

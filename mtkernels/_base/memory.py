@@ -1,8 +1,13 @@
 """Refusing, before anything is allocated, a job that cannot fit in memory."""
 
+import functools
 import os
+from pathlib import Path
 
 import jax
+
+# Where a container finds its limit, under versions 2 and 1 of Linux's control groups.
+_LIMIT_FILES = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -13,8 +18,15 @@ def capacity() -> int:
     """Bytes of memory on the default device."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
+    return _host_capacity(_LIMIT_FILES)
+
+
+@functools.cache
+def _host_capacity(limit_files: tuple[Path, ...]) -> int:
     # Windows has no sysconf, and refuses an allocation that is too large by itself.
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**63
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**63
+    limits = (path.read_text().strip() for path in limit_files if os.access(path, os.R_OK))
+    return min([machine, *(int(limit) for limit in limits if limit != "max")])
 
 
 def too_large(n_bytes: float, job: str, mend: str) -> TooLargeError:
