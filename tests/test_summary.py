@@ -32,20 +32,20 @@ def rows(seed=0, n=60):
     return X, y, task, random.uniform(0.5, 2, n) * (task != 1)
 
 
-@pytest.mark.parametrize("per_task_noise", [False, True])
+@pytest.mark.parametrize("noise", [None, 0.6])
 @pytest.mark.parametrize("name", MODELS)
-def test_value_and_gradient_are_those_from_the_rows(name, per_task_noise, x64):
+def test_value_and_gradient_are_those_from_the_rows(name, noise, x64):
     data = mtk.Data.from_long(*rows())
     summary = summarised(mtk.Model(MODELS[name](1.0, 1.0)), data)
 
     def from_summary(a, b, lam, noise):
         model = mtk.Model(MODELS[name](a, b), lam=lam)
-        return evidence_of(summary.condition(model, noise), model, summary.weight, noise)
+        return evidence_of(summary.condition(model), model, summary.weight, noise)
 
     def from_rows(a, b, lam, noise):
         return mtk.log_evidence(mtk.Model(MODELS[name](a, b), lam=lam), data, noise=noise)
 
-    at = 0.7, 1.9, 0.4, jnp.linspace(0.5, 2, T) if per_task_noise else None
+    at = 0.7, 1.9, 0.4, noise
     found, expected = (jax.jit(jax.value_and_grad(f, (0, 1, 2, 3)))(*at) for f in (from_summary, from_rows))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-7, atol=1e-8), found, expected)
 
@@ -64,6 +64,23 @@ def test_tune_reports_the_evidence_of_what_it_found(shift, scale, level):
         assert mtk.log_evidence(mixed(factor * tuned.best["own"], scale**-2), data) < tuned.score + 1e-3
 
 
-@pytest.mark.parametrize("terms", [RBF() * Common(), Polynomial(2) * Common(), Linear() * Graph(1 - np.eye(T))])
+def test_a_large_offset_in_a_shared_column_keeps_the_score_exact():
+    def model(own):
+        return mtk.Model((Linear() + Constant(1e12)) * Common() + Constant(own) * Independent())
+
+    X, *rest = rows(n=300)
+    data = mtk.Data.from_long(X + np.array([1e5, 0]), *rest)
+    tuned = mtk.tune(model, data, own=1.0)
+    assert tuned.score == pytest.approx(mtk.log_evidence(tuned.model, data), abs=1e-4)
+
+
+class Bent(Linear):
+    def features(self, X):
+        return super().features(jnp.tanh(X))
+
+
+@pytest.mark.parametrize(
+    "terms", [RBF() * Common(), Bent() * Common(), Polynomial(2) * Common(), Linear() * Graph(1 - np.eye(T))]
+)
 def test_other_models_keep_their_rows(terms):
     assert summarised(mtk.Model(terms), mtk.Data.from_long(*rows())) is None

@@ -16,7 +16,7 @@ _HEIGHTS = (*range(1, 17), 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
 # Starting on a tile costs about as much as this many rows.
 _OVERHEAD = 8
 # Matrices are made for this many tiles at a time: for all at once they would outweigh the features.
-# From 16 such batches on, the tiles are padded to a whole number of them.
+# From 16 such batches on, the tiles are padded to a whole number of them, unless each task has just one.
 _BATCH = 64
 # From this many numbers in a matrix, tiles are taken one by one; up to the second, all at once.
 _WIDE, _TINY = 64**2, 16

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
@@ -118,7 +118,7 @@ def _absorb_noise(model: Model, data: Data, noise: Array) -> Data:
     return with_noise_as_targets(data, noise, condition(model, data, noise).values)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Goal:
     """What is maximised. It is the key under which compiled code is kept."""
 
@@ -167,7 +167,7 @@ def search(
     goal = _Goal(model, criterion, log_prior)
     Grid.of(model, dict.fromkeys(goal.arguments(start) if callable(model) else ()), _OPTIONS)
     parameters = {name: _as_parameter(name, value) for name, value in start.items()}
-    if not (size := sum(parameter.size for parameter in parameters.values())):
+    if not any(parameter.size for parameter in parameters.values()):
         raise ValueError("there is nothing to tune: give starting values, as in `tune(model, data, lam=1.0)`")
 
     values = {name: parameter.start for name, parameter in parameters.items()}
@@ -179,18 +179,29 @@ def search(
     numbers = prepared(first, data, values.get("noise"))[1]
     # Rounding in float32 would hide the last gains from the line search.
     numbers = numbers.replace(**cast({"X": numbers.X, "y": numbers.y, "weight": numbers.weight}, np.float64))
-    quickest = summarised(first, numbers) or with_gaps_listed(first, numbers) if criterion == "evidence" else numbers
-    problem = jax.device_put(_Problem(goal, parameters, quickest))
+    if criterion == "evidence":
+        if np.ndim(values.get("noise", 0)) == 0 and (summary := summarised(first, numbers)):
+            found = _climb(_Problem(goal, parameters, summary), first, tol, max_steps)
+            if summary.suits(found.model):
+                return found
+        numbers = with_gaps_listed(first, numbers)
+    return _climb(_Problem(goal, parameters, numbers), first, tol, max_steps)
+
+
+def _climb(problem: _Problem, first: Model, tol: float, max_steps: int) -> Optimum:
+    """From the parameters' start, at which the model is `first`."""
+    goal, problem = problem.goal, jax.device_put(problem)
 
     def objective(position: np.ndarray, near: tuple) -> Point:
         (value, extra), gradient = _evaluate(position, problem, near[0])
         return Point(position, float(value), np.asarray(gradient), extra)
 
-    origin = np.zeros(size), (None if first.loss.quadratic else jnp.zeros_like(numbers.y),)
+    near = jnp.zeros_like(problem.data.y) if isinstance(problem.data, Data) and not first.loss.quadratic else None
+    origin = np.zeros(sum(parameter.size for parameter in problem.parameters.values())), (near,)
     point = objective(*origin)
     if not _same(point.extra[1].model, first):
         # The function reads something that has changed since it was compiled.
-        problem = problem.replace(goal=_Goal(functools.partial(model), criterion, log_prior))
+        problem = problem.replace(goal=dataclasses.replace(goal, model=functools.partial(goal.model)))
         point = objective(*origin)
     if not point.finite:
         raise ValueError("the criterion or its gradient is not finite at the start; scale X and y, or start elsewhere")
@@ -230,11 +241,7 @@ def _evaluate(position: Array, problem: _Problem, near: Array | None) -> tuple[A
         # As a log likelihood, so that `tol` and the priors mean what they do for the evidence.
         value = -jnp.sum(data.weight) / 2 * jnp.log(score + tiny(score))
     else:
-        found = (
-            data.condition(model, noise)
-            if isinstance(data, Summary)
-            else condition_for_evidence(model, data, noise, near)
-        )
+        found = data.condition(model) if isinstance(data, Summary) else condition_for_evidence(model, data, noise, near)
         value = score = evidence_of(found, model, data.weight, noise)
         near = near if model.loss.quadratic else found.values
         noise = found.noise_level(data.weight, None) if model.loss.quadratic and noise is None else noise
