@@ -50,6 +50,13 @@ def transposed_times(matrices: Array, vectors: Array) -> Array:
     return jnp.einsum("...j,...ji->...i", vectors, matrices)
 
 
+def squared_lengths(vectors: Array) -> Array:
+    """Along the last axis, over which XLA sums slowly if it is short."""
+    if vectors.shape[-1] > 4:
+        return jnp.sum(vectors**2, axis=-1)
+    return sum(vectors[..., k] ** 2 for k in range(vectors.shape[-1]))
+
+
 def rebuild(vectors: Array, eigenvalues: Array) -> Array:
     return (vectors * eigenvalues) @ vectors.T
 

@@ -100,11 +100,11 @@ def summarised(model: Model, data: Data) -> Summary | None:
 def _moments(data: Data, intercept: bool) -> Array:
     """Each task's weighted products of the columns and y."""
     task = np.asarray(data.task, np.intp)
-    columns = np.array([*np.asarray(data.X).T, *[np.ones(len(task))] * intercept, data.y])
-    columns *= np.sqrt(np.asarray(data.weight))
-    moments = np.empty((len(columns), len(columns), data.n_tasks))
+    columns, weight = [*np.asarray(data.X).T, *[1.0] * intercept, np.asarray(data.y)], np.asarray(data.weight)
+    moments, products = np.empty((len(columns), len(columns), data.n_tasks)), np.empty(len(task))
     for i, j in itertools.combinations_with_replacement(range(len(columns)), 2):
-        moments[i, j] = moments[j, i] = np.bincount(task, columns[i] * columns[j], data.n_tasks)
+        np.multiply(np.multiply(weight, columns[i], out=products), columns[j], out=products)
+        moments[i, j] = moments[j, i] = np.bincount(task, products, data.n_tasks)
     return moments
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from mtkernels._base.linalg import times, transposed_times
+from mtkernels._base.linalg import squared_lengths, times, transposed_times
 from mtkernels._base.pytree import Array, static
 from mtkernels.data import Data
 from mtkernels.data.tiles import Tiles
@@ -35,7 +35,7 @@ class FeatureGram(WeightGram):
             X, y, weight = tiles.arrange_inputs(X), tiles.arrange(y), tiles.arrange(weight)
         rows = X.reshape(-1, X.shape[-1])
         features = tuple(kernel.features(rows).reshape(*X.shape[:-1], -1) for kernel in kernels)
-        largest = tuple(jnp.max(jnp.sum(term**2, axis=-1)) for term in features)
+        largest = tuple(jnp.max(squared_lengths(term)) for term in features)
         gram = cls(y, weight, largest, (), features, tiles, {}, pooled)
         return gram.replace(moments=gram._moments(Curvature.diagonal(weight[:, :1] if data.complete else weight)))
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtkernels._base.lapack import eigh
-from mtkernels._base.linalg import add_diagonal, rebuild, safe_sqrt, without_noise
+from mtkernels._base.linalg import add_diagonal, rebuild, safe_sqrt
 from mtkernels._base.precision import epsilon, tiny
 from mtkernels._base.pytree import Array
 from mtkernels.model import Model
@@ -53,7 +53,7 @@ def _eigenpairs(models: Model, gram: Any) -> Array:
     values = jnp.diagonal(rotated, axis1=1, axis2=2)
     rest = jnp.max(jnp.abs(add_diagonal(rotated, -values)), axis=(1, 2))
     kept = rest <= 8 * epsilon(A) * own_values[:, -1]
-    values = jax.vmap(without_noise)(jnp.where(kept[:, None], values, own_values))
+    values = jnp.maximum(jnp.where(kept[:, None], values, own_values), 0)
     # Without their last digits, values that differ by rounding alone are equal.
     precision = jnp.finfo(A.dtype)
     values = jax.lax.reduce_precision(values, precision.nexp, precision.nmant * 4 // 5)
@@ -69,9 +69,9 @@ def _from_eigenpairs(pairs: Array, places: Array, gram: Any) -> Array:
     return unweighted((solved / diagonal)[places].mT @ vectors[places], root)
 
 
-def _spectra(K: Array, A: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    (s, U), (a, V) = eigh(K), eigh(A)
-    return (jnp.maximum(s, 0), U), (without_noise(a), V)
+def _spectrum(matrix: Array) -> tuple[Array, Array]:
+    eigenvalues, vectors = eigh(matrix)
+    return jnp.maximum(eigenvalues, 0), vectors
 
 
 def _in_eigenbasis(s: Array, U: Array, a: Array, rotated: Array) -> tuple[Array, Array]:
@@ -83,7 +83,7 @@ def _in_eigenbasis(s: Array, U: Array, a: Array, rotated: Array) -> tuple[Array,
 @jax.custom_jvp
 def residuals(K: Array, A: Array, Y: Array) -> Array:
     """The residuals of Y, with a derivative in all three."""
-    (s, U), (a, V) = _spectra(K, A)
+    (s, U), (a, V) = _spectrum(K), _spectrum(A)
     solved, diagonal = _in_eigenbasis(s, U, a, (Y @ V).T @ U)
     return (V @ (solved / diagonal)).T
 
@@ -92,7 +92,7 @@ def residuals(K: Array, A: Array, Y: Array) -> Array:
 def _residuals_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # From dM⁻¹ = −M⁻¹·dM·M⁻¹, since the derivative of `eigh` is NaN at repeated eigenvalues.
     (K, A, Y), (dK, dA, dY) = primals, tangents
-    (s, U), (a, V) = _spectra(K, A)
+    (s, U), (a, V) = _spectrum(K), _spectrum(A)
     solved, diagonal = _in_eigenbasis(s, U, a, (Y @ V).T @ U)
     found, shrink, dA = solved / diagonal, 1 / (1 + a[:, None] * s), V.T @ dA @ V
     moved = (dY @ V).T - a[:, None] * solved @ dK - dA @ (solved @ K)
