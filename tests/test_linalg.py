@@ -55,3 +55,16 @@ def test_a_vmapped_fit_has_no_batch_of_decompositions_that_could_hang():
     sizes = [[int(size) for size in call.split("x")] for call in calls]
     assert any(size[-1] == 30 for size in sizes)
     assert [size for size in sizes if np.prod(size[:-2]) > 1 and np.prod(size) * size[-1] >= 20_000] == []
+
+
+@pytest.mark.parametrize("n", [12, 14])
+def test_a_large_matrix_is_factored_by_blocks(n, monkeypatch, x64):
+    monkeypatch.setattr(lapack, "_MOST_ROWS_AT_ONCE", 5)
+    monkeypatch.setattr(lapack, "_BLOCK", 4)
+    matrix = definite(n)
+    np.testing.assert_allclose(lapack._factor(matrix), np.linalg.cholesky(matrix), atol=1e-12)
+
+
+def test_lapack_never_gets_a_cholesky_of_the_size_that_crashes_it():
+    program = str(jax.make_jaxpr(lapack.cholesky)(jax.ShapeDtypeStruct((16_000, 16_000), np.float32)))
+    assert 0 < max(map(int, re.findall(r"\[(\d+),\d+\] = cholesky", program))) < 12_000

@@ -154,3 +154,27 @@ def test_moments_of_many_tiles_are_summed_in_batches(d, x64):
     expected = np.zeros((900, d, d))
     np.add.at(expected, data.task, data.X[:, :, None] * data.X[:, None])
     np.testing.assert_allclose(data.tiles.products(lambda X: (X, X), data.tiles.arrange(data.X)), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("structure", "loss"),
+    [(SHARED, losses.Logistic()), (structures.Common() + structures.Learned(penalties.Trace()), losses.Huber())],
+    ids=["Newton", "ADMM"],
+)
+def test_a_solver_that_keeps_several_kernel_matrices_is_refused_without_room_for_them(
+    structure, loss, monkeypatch, x64
+):
+    model, data = mtk.Model(kernels.RBF() * structure, loss), skewed(4000, 10, 3)
+    used = (
+        jax.jit(lambda data: mtk.fit(model, data).objective).lower(data).compile().memory_analysis().temp_size_in_bytes
+    )
+    jax.clear_caches()
+    monkeypatch.setattr(memory, "capacity", lambda: 0.85 * used)
+    with pytest.raises(mtk.TooLargeError):
+        mtk.fit(model, data)
+
+
+def test_working_sets_need_no_room_for_a_factor(monkeypatch):
+    data = skewed(1100, 4, 3)
+    monkeypatch.setattr(memory, "capacity", lambda: 2.5 * 8 * 1100**2)
+    assert mtk.fit(mtk.Model(kernels.RBF() * SHARED, losses.Hinge()), data, solver=mtk.solvers.WorkingSet()).converged

@@ -3,6 +3,9 @@
 On a CPU, jaxlib spreads a batch of decompositions over its thread pool and blocks one of the pool's
 own threads until they end. With two cores, two such batches at once hang for ever. So a batch,
 whether from leading axes or from `vmap`, is cut into pieces too small to be spread.
+
+The OpenBLAS under it also crashes in a Cholesky of 16,000 rows on two threads, so a large matrix is
+factored block by block.
 """
 
 import math
@@ -19,6 +22,7 @@ from mtkernels._base.pytree import Array
 _CUBES_IN_A_PIECE = 20_000
 # Up to this size, arithmetic on whole batches beats a call for each matrix.
 _TINY = 4
+_MOST_ROWS_AT_ONCE, _BLOCK = 10_000, 2500
 
 
 def _in_pieces(decompose: Callable[[Array], Any]) -> Callable[[Array], Any]:
@@ -52,7 +56,17 @@ def _invert_triangle(triangle: Array) -> Array:
 
 
 def _factor(matrix: Array) -> Array:
-    return jnp.linalg.cholesky(matrix, symmetrize_input=False)
+    n = matrix.shape[-1]
+    if n <= _MOST_ROWS_AT_ONCE:
+        return jnp.linalg.cholesky(matrix, symmetrize_input=False)
+    for start in range(0, n, _BLOCK):
+        block, done = slice(start, start + _BLOCK), slice(start)
+        panel = matrix[..., start:, block] - matrix[..., start:, done] @ matrix[..., block, done].mT
+        corner = _factor(panel[..., :_BLOCK, :])
+        below = solve_triangular(corner, panel[..., _BLOCK:, :].mT, lower=True).mT
+        columns = jnp.concatenate([jnp.zeros_like(matrix[..., done, block]), corner, below], axis=-2)
+        matrix = jax.lax.dynamic_update_slice_in_dim(matrix, columns, start, axis=-1)
+    return matrix
 
 
 # (eigenvalues, vectors) of a symmetric matrix. It has no derivative: see `linalg.eigen_map`.

@@ -141,7 +141,7 @@ def _stop(solver: Solver, dtype: np.dtype, tol: Any, max_steps: Any, history: bo
 
 @jax.jit
 def _prepare(model: Model, data: Data, solver: Solver) -> tuple[Gram, Iterate]:
-    gram = build_gram(model, data, learned_is_dense=solver.learned_is_dense)
+    gram = build_gram(model, data, learned_is_dense=solver.learned_is_dense, copies=solver.copies(model, data))
     # Bad traced data must not pass for converged, even in a row that happens not to matter.
     gram = gram.replace(y=jnp.where(all_conditions_hold(data), gram.y, jnp.nan))
     return gram, solver.blank(Problem.of(model, gram))

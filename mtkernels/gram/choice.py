@@ -45,14 +45,17 @@ class _TermShape(NamedTuple):
     hashed_into: int | None
 
 
-def build_gram(model: Model, data: Data, *, learned_is_dense: bool = False, exact: bool = False) -> Gram:
+def build_gram(
+    model: Model, data: Data, *, learned_is_dense: bool = False, exact: bool = False, copies: float = 3
+) -> Gram:
     """The quickest representation that fits in memory, under the model's given structures.
 
     Args:
         learned_is_dense: the solver factors systems with a learned A in them, and not only its shift.
         exact: rule out conjugate gradients, for a caller that needs determinants.
+        copies: how many arrays the size of a dense factor the caller holds at once.
     """
-    kind, shapes = _choose(model, data, learned_is_dense, exact)
+    kind, shapes = _choose(model, data, learned_is_dense, exact, copies)
     gram: Gram
     if kind == "iterative":
         gram = IterativeGram.build(model.kernels, data)
@@ -63,7 +66,9 @@ def build_gram(model: Model, data: Data, *, learned_is_dense: bool = False, exac
     return gram.with_tasks(model.given(data.n_tasks))
 
 
-def _choose(model: Model, data: Data, learned_is_dense: bool, exact: bool) -> tuple[str, list[_TermShape]]:
+def _choose(
+    model: Model, data: Data, learned_is_dense: bool, exact: bool, copies: float
+) -> tuple[str, list[_TermShape]]:
     shapes = _shapes(model, data, learned_is_dense)
     only_iterative = _must_iterate(model, data, exact)
 
@@ -77,7 +82,7 @@ def _choose(model: Model, data: Data, learned_is_dense: bool, exact: bool) -> tu
                 found.append(_iterative_plan(data, shapes))
         needs_weights = any(getattr(penalty, "needs_weights", False) for penalty in model.penalties)
         if not (found and (needs_weights or isinstance(data.tiles, SpreadTiles))):
-            found.append(_kernel_plan(data, len(shapes), model.loss.quadratic, exact))
+            found.append(_kernel_plan(data, shapes, model.loss.quadratic, exact, copies))
         return found
 
     def size(plan: _Plan) -> float:
@@ -136,13 +141,18 @@ def _must_iterate(model: Model, data: Data, exact: bool) -> bool:
     return True
 
 
-def _kernel_plan(data: Data, n_terms: int, quadratic: bool, exact: bool) -> _Plan:
-    n, entries, T = _n_inputs(data), data.y.size, data.n_tasks
+def _kernel_plan(data: Data, shapes: list[_TermShape], quadratic: bool, exact: bool, copies: float) -> _Plan:
+    n, entries, T, n_terms = _n_inputs(data), data.y.size, data.n_tasks, len(shapes)
     functions = 8 * n_terms * n * T + 3 * T**2
     separable = data.complete and n_terms == 1 and (quadratic or not exact)
     if data.layout == "wide" and (separable or (entries > _DENSE_ENTRIES and not exact)):
         return _Plan("kronecker", max(10 * (n**3 + T**3), _CHEAP_FLOPS), (n_terms + 4) * n**2 + functions)
-    return _Plan("dense", max(entries**3 / 3, _CHEAP_FLOPS), n_terms * n**2 + 3 * entries**2 + functions)
+    factor = entries**2
+    if data.tiles is not None and data.layout == "long" and not any(shape.rank for shape in shapes):
+        factor = min(factor, T * data.tiles.largest_task**2)
+    # Building a kernel matrix, or summing it by task, can take one more.
+    numbers = n_terms * n**2 + max(copies * factor, n**2) + functions
+    return _Plan("dense", max(entries**3 / 3, _CHEAP_FLOPS), numbers)
 
 
 def _feature_plan(data: Data, shapes: list[_TermShape]) -> _Plan:

@@ -8,10 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from mtkernels._base.pytree import Array, Node, choose, static
+from mtkernels.data import Data
 from mtkernels.model import Model
 from mtkernels.solvers.blocks import blank_block
 from mtkernels.solvers.certificate import Certificate
 from mtkernels.solvers.problem import Iterate, Problem
+
+# Measured on ADMM, which keeps G, a factor and its inverse.
+ITERATING_COPIES = 7.5
 
 
 def default_tol(dtype: Any) -> float:
@@ -108,6 +112,10 @@ class Solver(Node):
 
     def check(self, model: Model) -> None:
         """Raise, naming the part, if the model is not one this solver can fit."""
+
+    def copies(self, model: Model, data: Data) -> float:
+        """How many arrays the size of a dense factor the compiled solver holds at once."""
+        return ITERATING_COPIES
 
     def blank(self, problem: Problem) -> Iterate:
         """The cold start. Any point of the same shapes is a valid warm start."""

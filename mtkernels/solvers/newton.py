@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from mtkernels._base.precision import tiny
 from mtkernels._base.pytree import Array, add_scaled
+from mtkernels.data import Data
 from mtkernels.gram.base import System, Theta
 from mtkernels.losses import Curvature
 from mtkernels.model import Model
@@ -30,6 +31,9 @@ class Newton(Solver):
             raise ValueError(f"Newton needs a smooth loss, which {model.loss!r} is not; leave `solver` out")
         if model.learns_structure:
             raise ValueError("Newton cannot fit a Learned structure; leave `solver` out")
+
+    def copies(self, model: Model, data: Data) -> float:
+        return 3 if model.loss.quadratic else 4.5
 
     def solve(self, problem: Problem, start: Iterate, stop: Stop) -> Progress:
         gram, loss = problem.gram, problem.loss

@@ -5,14 +5,16 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
+from mtkernels._base import memory
 from mtkernels._base.precision import tiny
 from mtkernels._base.pytree import Array, Node
+from mtkernels.data import Data
 from mtkernels.gram.dense import DenseGram
 from mtkernels.losses import PiecewiseLinear
 from mtkernels.model import Model
 from mtkernels.solvers.admm import ADMM
 from mtkernels.solvers.certificate import Certificate, certify
-from mtkernels.solvers.driver import Progress, Stop
+from mtkernels.solvers.driver import ITERATING_COPIES, Progress, Stop
 from mtkernels.solvers.pairs import Box, descend, gain
 from mtkernels.solvers.problem import Iterate, Problem
 
@@ -27,20 +29,31 @@ _DRIFT = 1e5
 
 
 class WorkingSet(ADMM):
-    """Dual descent on a few hundred rows at a time. ADMM takes over what it does not suit or finish."""
+    """Dual descent on a few hundred rows at a time. If memory allows, ADMM takes over what that does not finish."""
 
     def check(self, model: Model) -> None:
         if model.learns_structure or not isinstance(model.loss, PiecewiseLinear):
             raise ValueError("WorkingSet needs a given A and a piecewise linear loss; leave `solver` out")
 
+    def copies(self, model: Model, data: Data) -> float:
+        return 0 if _suits(data.y) else ITERATING_COPIES
+
     def solve(self, problem: Problem, start: Iterate, stop: Stop) -> Progress:
         gram, progress = problem.gram, Progress.begin(problem, start, stop)
-        if not (isinstance(gram, DenseGram) and gram.y.ndim == 1 and len(gram.y) >= _SMALLEST):
+        if not (isinstance(gram, DenseGram) and _suits(gram.y)):
             return self.resume(problem, progress, stop)
-        progress = _descend_on_sets(problem, progress, stop)
+        n = len(gram.y)
+        if (len(gram.matrices) + ITERATING_COPIES) * n**2 * gram.y.dtype.itemsize > memory.capacity():
+            return _descend_on_sets(problem, progress, stop)
+        # By about N/2 working sets, factoring would have been quicker.
+        progress = _descend_on_sets(problem, progress, stop.replace(max_steps=jnp.minimum(stop.max_steps, n // 2)))
         # Without the branch, XLA would form G ahead of a loop that never runs.
         unfinished = ~(progress.error <= stop.tol) & (progress.steps < stop.max_steps)
         return jax.lax.cond(unfinished, lambda: self.resume(problem, progress, stop), lambda: progress)
+
+
+def _suits(y: Array) -> bool:
+    return y.ndim == 1 and len(y) >= _SMALLEST
 
 
 class _Dual(Node):
@@ -93,11 +106,9 @@ def _descend_on_sets(problem: Problem, progress: Progress, stop: Stop) -> Progre
         )
         return state, progress.record(point(state), certificate(state), state.steps)
 
-    # By about N/2 working sets, factoring would have been quicker.
-    budget = stop.replace(max_steps=jnp.minimum(stop.max_steps, len(y) // 2))
     c = problem.coefficients(loss.project(y, progress.best.dual))
     first = _Dual(c, rows.combine(every_row, c), jnp.zeros(len(y), bool), jnp.zeros((), jnp.int32))
-    return jax.lax.while_loop(lambda carry: carry[1].running(budget, patience=2), run_round, (first, progress))[1]
+    return jax.lax.while_loop(lambda carry: carry[1].running(stop, patience=2), run_round, (first, progress))[1]
 
 
 def _urgency(gram: DenseGram, box: Box, diagonal: Array, c: Array, residual: Array) -> Array:
