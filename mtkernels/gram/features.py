@@ -13,7 +13,7 @@ from mtkernels.data import Data
 from mtkernels.data.tiles import Tiles
 from mtkernels.gram.arrow import ArrowSystem, Moments
 from mtkernels.gram.weights import WeightGram, Weights
-from mtkernels.kernels import Kernel
+from mtkernels.kernels import Kernel, Linear
 from mtkernels.losses import Curvature
 
 
@@ -30,11 +30,10 @@ class FeatureGram(WeightGram):
 
     @classmethod
     def build(cls, kernels: tuple[Kernel, ...], data: Data, pooled: tuple[bool, ...]) -> Self:
-        X, y, weight, tiles = data.X, data.y, data.entry_weight, data.tiles
+        y, weight, tiles = data.y, data.entry_weight, data.tiles
         if tiles is not None:
-            X, y, weight = tiles.arrange_inputs(X), tiles.arrange(y), tiles.arrange(weight)
-        rows = X.reshape(-1, X.shape[-1])
-        features = tuple(kernel.features(rows).reshape(*X.shape[:-1], -1) for kernel in kernels)
+            y, weight = tiles.arrange(y), tiles.arrange(weight)
+        features = tuple(_arranged_features(kernel, data) for kernel in kernels)
         largest = tuple(jnp.max(squared_lengths(term)) for term in features)
         gram = cls(y, weight, largest, (), features, tiles, {}, pooled)
         return gram.replace(moments=gram._moments(Curvature.diagonal(weight[:, :1] if data.complete else weight)))
@@ -118,6 +117,18 @@ class FeatureGram(WeightGram):
             else self.tiles.products(whitened, *sides[pair])
             for pair in pairs
         }
+
+
+def _arranged_features(kernel: Kernel, data: Data) -> Array:
+    def features(X: Array) -> Array:
+        return kernel.features(X.reshape(-1, X.shape[-1])).reshape(*X.shape[:-1], -1)
+
+    if data.tiles is None:
+        return features(data.X)
+    # Scaling fuses into a gather that follows it, and would make two copies of X after one.
+    if isinstance(kernel, Linear) and kernel.scale.ndim < 2:
+        return data.tiles.arrange_inputs(features(data.X))
+    return features(data.tiles.arrange_inputs(data.X))
 
 
 def _flat(features: Array) -> Array:
