@@ -77,3 +77,12 @@ def test_conjugate_gradients_on_a_table_with_gaps_survive_weak_regularisation():
     G = np.exp(-np.sum((X[row, None] - X[row]) ** 2, axis=2) / 8) * (1e3 + (task[:, None] == task))
     c = np.linalg.solve(G + 1e-3 * np.eye(len(G)), Y[row, task])
     assert fit.objective == pytest.approx(1e-3 * c @ Y[row, task], rel=1e-7)
+
+
+def test_warm_starts_do_not_slow_a_sweep_under_the_l1_penalty():
+    def model(lam):
+        sparse = structures.Learned(penalties.Trace(1.0) + penalties.OffDiagonalL1(0.05))
+        return mtk.Model(kernels.Linear() * sparse, lam=lam)
+
+    data = mtk.datasets.low_rank_tasks(n_tasks=30, n_features=10, n_train=400).split(0)[0].data()
+    assert mtk.sweep(model, data, lam=[3.0, 1.0, 0.3, 0.1], max_steps=300).converged.all()

@@ -20,7 +20,7 @@ from mtkernels.penalties.nonconvex import is_not_convex
 from mtkernels.solvers.anderson import Anderson
 from mtkernels.solvers.certificate import certify
 from mtkernels.solvers.driver import Progress, Solver, Stop
-from mtkernels.solvers.problem import Iterate, Problem
+from mtkernels.solvers.problem import Block, Iterate, Problem
 from mtkernels.solvers.splitting import Pass, Sides, Splitting, share
 from mtkernels.solvers.stiffness import ROUND, Loop, adapted, full_reach, prox_input, worth_factoring
 from mtkernels.task_matrix import TaskMatrix
@@ -61,7 +61,7 @@ class ADMM(Solver):
         size = safe_sqrt(jnp.sum(gram.weight * gram.y**2) / jnp.sum(gram.weight))
         stiffness = Sides(
             jnp.where(start.stiffness > 0, start.stiffness, 1 / jnp.where(size > 0, size, 1)),
-            {q: jnp.where(block.stiffness > 0, block.stiffness, 2 * problem.lam) for q, block in blocks.items()},
+            {q: _first_sigma(block, problem.lam) for q, block in blocks.items()},
         )
         # The start may come from another kernel, under which the same coefficients have other values.
         functions = {q: gram.from_coefficients(q, gram.coefficients(block.functions)) for q, block in blocks.items()}
@@ -86,6 +86,11 @@ class ADMM(Solver):
             jnp.asarray(False),
             progress,
         )
+
+
+def _first_sigma(block: Block, lam: Array) -> Array:
+    # An iterative A-step slows as σ grows, which looks like a reason to raise σ. Along a sweep that would compound.
+    return 2 * lam if jax.tree.leaves(block.memory) else jnp.where(block.stiffness > 0, block.stiffness, 2 * lam)
 
 
 def run_rounds(problem: Problem, first: Loop, running: Callable[[Progress], Array], advance: Callable) -> Progress:
