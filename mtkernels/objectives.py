@@ -56,15 +56,15 @@ def problem_r(
 ) -> Array:  # fmt: skip
     """V(Y, KC) + λ tr(A†C'KC) + F(A); infinite unless A ⪰ 0 and its range holds that of C'KC."""
     K, C, A = _arrays(K, C, A)
-    fixed_A, fixed_B = jax.lax.stop_gradient((A, C.T @ K @ C))
+    values = K @ C
+    fixed_A, fixed_B = jax.lax.stop_gradient((A, C.T @ values))
     # From the eigenvectors, since AA† is far from a projector where A is nearly singular.
     a, vectors = eigh(fixed_A)
     null = rebuild(vectors, jnp.abs(a) <= _rank_tolerance(A) * jnp.max(jnp.abs(a)))
     outside = indicator(jnp.vdot(null, fixed_B), jnp.trace(fixed_B))
     indefinite = indicator(-a[0], jnp.trace(fixed_A))
-    finite = (
-        _data_term(Y, K @ C, loss, weight) + lam * jnp.vdot(C @ _pseudo_inverse(A), K @ C) + _penalty_term(penalty, A)
-    )
+    norm = jnp.vdot(C @ _pseudo_inverse(A), values)
+    finite = _data_term(Y, values, loss, weight) + lam * norm + _penalty_term(penalty, A)
     return finite + outside + indefinite
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mtkernels._base import lapack
-from mtkernels._base.linalg import add_diagonal, definite_inverse, root, times, transposed_times
+from mtkernels._base.linalg import add_diagonal, definite_inverse, root, squared_lengths, times, transposed_times
 from mtkernels._base.pytree import Array, Node, static
 from mtkernels.data.sparse import SparseRows
 from mtkernels.data.tiles import Tiles
@@ -66,7 +66,7 @@ class TiledDesign(Design):
         return self.tiles.total(jnp.sum(weighted * self.features, axis=1))
 
     def largest(self) -> Array:
-        return jnp.max(jnp.sum(self.features**2, axis=-1))
+        return jnp.max(squared_lengths(self.features))
 
     def _tiled(self, entries: Array) -> Array:
         return self.tiles.arrange(entries).reshape(self.features.shape[:2])
